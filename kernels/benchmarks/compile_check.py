@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from rmkit_kernels import logprobs
 from rmkit_kernels.decode_attention import DecodeRows, decode_attention
+from rmkit_kernels.four_bit import FEW_ROWS, FourBit, dequantise, four_bit_product
 from rmkit_kernels.rms_norm import add_rms_norm
 from rmkit_kernels.rope import rope, rotation
 from rmkit_kernels.sampling import sample
@@ -37,6 +38,10 @@ def launch_everything(card: int, dtype: torch.dtype, dims: list[int]) -> None:
     with mock.patch.object(torch.Tensor, "gather", lambda tensor, dim, index: tensor[:, :1]):  # nothing was written
         sample.fast(logits, zeros.repeat(2, 1), zeros, 0.7, floats)
         sample.fast(logits, zeros.repeat(2, 1), zeros, 0.0, None)
+    matrix = FourBit(torch.zeros(64, 2048, dtype=torch.uint8), torch.zeros(64, 64), torch.zeros(16), dtype)
+    dequantise.fast(matrix.codes, matrix)
+    if card >= 80:
+        four_bit_product.fast(leaf(FEW_ROWS, 4096), matrix)
     for dim in dims:
         q, k, v = leaf(2, 32, dim), leaf(2, 4, dim), leaf(2, 4, dim)
         outputs += rope.fast(q, k, *rotation(zeros, torch.zeros(dim // 2)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -20,11 +21,32 @@ except ImportError:  # macOS and Windows: the kernels are defined, and never lau
     triton = SimpleNamespace(jit=lambda function=None, **_: function or (lambda inner: inner))
     tl, TritonError, HAS_TRITON = None, RuntimeError, False
 
-__all__ = ["HAS_TRITON", "Kernel", "dot_precision", "tl", "triton"]
+__all__ = ["HAS_TRITON", "Kernel", "Operation", "dot_precision", "tl", "triton"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 log = logging.getLogger("rmkit.kernels")
+
+
+class _Unrecorded:
+    """Stands in for autograd's context where there will be no backward."""
+
+    def save_for_backward(self, *_: Any) -> None:
+        pass
+
+    set_materialize_grads = save_for_backward
+
+
+class Operation(torch.autograd.Function):
+    @classmethod
+    def run(cls, *args: Any) -> Any:
+        """`apply`, less its bookkeeping when gradients are off: that costs the host as much as a launch."""
+        return cls.apply(*args) if torch.is_grad_enabled() else cls.forward(_Unrecorded(), *args)
+
+
+@cache
+def _before_ampere(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) < (8, 0)
 
 
 class Kernel(Generic[P, R]):
@@ -45,7 +67,7 @@ class Kernel(Generic[P, R]):
         if wanted == "triton":
             return True
         # Triton has no tensor-core product before Ampere, where PyTorch's own attention is faster.
-        return tensor.is_cuda and not (self._tensor_cores and torch.cuda.get_device_capability(tensor.device) < (8, 0))
+        return tensor.is_cuda and not (self._tensor_cores and _before_ampere(tensor.device))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if self.serves(args[0]):

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from rmkit_kernels.backend import Kernel, dot_precision, tl, triton
-from rmkit_kernels.logprobs import soft_cap
 from rmkit_kernels.rope import dense_heads
-from rmkit_kernels.tree_attention import load_rows, masked_attention, softmax_step, store_rows, tiles
+from rmkit_kernels.tree_attention import in_bits, load_rows, masked_attention, softmax_step, store_rows, tiles
 
 PAGE = 16  # tokens
 MAX_SIBLINGS = 4  # rows that read their prompt's keys together
@@ -98,8 +97,8 @@ def _decode(
             if WINDOW > 0:
                 key_valid &= prompt + written - tl.where(shared, rank, prompt + index) < WINDOW
             seen = key_valid[None, :] & (shared[None, :] | (owner[None, :] == sibling[:, None]))
-            scores = soft_cap(tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale, CAP)
-            peak, mass, total = softmax_step(scores, seen, v, peak, mass, total, PRECISION)
+            scores = in_bits(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, CAP)
+            peak, mass, total = softmax_step(tl.where(seen, scores, float("-inf")), v, peak, mass, total, PRECISION)
         out = total / tl.where(valid, mass, 1.0)[:, None]
         store_rows(OUT + head[:, None] * DIM, out, row, KV_HEADS * GROUP * DIM, valid, DIM, BLOCK_D)
 
@@ -110,11 +109,12 @@ def _decode_attention(
     q, k, v = dense_heads(q), dense_heads(k), dense_heads(v)
     (count, heads, dim), kv_heads = q.shape, k.shape[1]
     group, out = heads // kv_heads, q.new_empty(q.shape)
-    shape = tiles(dim, q.element_size()) | {"BLOCK_Q": max(1 << (group * MAX_SIBLINGS - 1).bit_length(), 16)}
+    block_d, _, block_k = tiles(dim, q.element_size())
+    block_q = max(1 << (group * MAX_SIBLINGS - 1).bit_length(), 16)
     _decode[(count * kv_heads,)](
         q, k, v, cache[0], cache[1], out, rows.pages, rows.prompt, rows.written, rows.siblings,
         rows.pages.stride(0), q.stride(0), k.stride(0), v.stride(0), scale,
-        kv_heads, group, dim, window, softcap, dot_precision(q.dtype), PAGE, **shape,
+        kv_heads, group, dim, window, softcap, dot_precision(q.dtype), PAGE, block_d, block_q, block_k, num_stages=2,
     )  # fmt: skip
     return out
 

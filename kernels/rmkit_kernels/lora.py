@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from rmkit_kernels.backend import Operation
 
 # Called again in backward, so that a dequantised 4-bit matrix is never kept.
 FrozenWeight = Callable[[], Tensor]
@@ -19,7 +20,7 @@ def lora_linear_reference(x: Tensor, weight: FrozenWeight, a: Tensor | None, b: 
     return y if a is None or b is None else y + F.linear(F.linear(x, a), b)
 
 
-class _LoraLinear(torch.autograd.Function):
+class _LoraLinear(Operation):
     # The thin product goes first and the large one accumulates onto it: the wide result is then read back under cover
     # of arithmetic, and a small update meets the base in the fp32 accumulator, before any rounding.
 
@@ -27,21 +28,21 @@ class _LoraLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: FrozenWeight, a: Tensor | None, b: Tensor | None) -> Tensor:
         ctx.weight = weight
         if a is None or b is None:
-            return x @ weight().T
-        low = x @ a.T
+            return x.mm(weight().t())
+        low = x.mm(a.t())
         ctx.save_for_backward(x, a, b, low)
-        return (low @ b.T).addmm_(x, weight().T)
+        return low.mm(b.t()).addmm_(x, weight().t())
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         if not saved:
-            return dy @ ctx.weight(), None, None, None
+            return dy.mm(ctx.weight()), None, None, None
         x, a, b, low = saved
-        dlow = dy @ b
-        dx = (dlow @ a).addmm_(dy, ctx.weight()) if ctx.needs_input_grad[0] else None
-        return dx, None, dlow.T @ x, dy.T @ low
+        dlow = dy.mm(b)
+        dx = dlow.mm(a).addmm_(dy, ctx.weight()) if ctx.needs_input_grad[0] else None
+        return dx, None, dlow.t().mm(x), dy.t().mm(low)
 
 
 def lora_linear(x: Tensor, weight: FrozenWeight, a: Tensor | None, b: Tensor | None) -> Tensor:
-    return _LoraLinear.apply(x, weight, a, b)
+    return _LoraLinear.run(x, weight, a, b)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rmkit_kernels.backend import Kernel, tl, triton
+from rmkit_kernels.backend import Kernel, Operation, tl, triton
 
 
 def add_rms_norm_reference(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -54,7 +54,7 @@ def _shape(width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
-class _AddRmsNorm(torch.autograd.Function):
+class _AddRmsNorm(Operation):
     @staticmethod
     def forward(ctx: Any, x: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         rows, width = x.shape
@@ -78,7 +78,7 @@ class _AddRmsNorm(torch.autograd.Function):
 
 
 def _add_rms_norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return _AddRmsNorm.apply(x.contiguous(), None if delta is None else delta.contiguous(), weight, eps)
+    return _AddRmsNorm.run(x.contiguous(), None if delta is None else delta.contiguous(), weight, eps)
 
 
 add_rms_norm = Kernel(_add_rms_norm, add_rms_norm_reference)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rmkit_kernels.backend import Kernel, tl, triton
+from rmkit_kernels.backend import Kernel, Operation, tl, triton
 
 
 def rotation(positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -66,7 +66,7 @@ def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sign: int) -> tuple[
     return q_out, k_out
 
 
-class _Rope(torch.autograd.Function):
+class _Rope(Operation):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
@@ -79,7 +79,7 @@ class _Rope(torch.autograd.Function):
 
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return _Rope.apply(q, k, cos, sin)
+    return _Rope.run(q, k, cos, sin)
 
 
 rope = Kernel(_rope, rope_reference)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rmkit_kernels.backend import Kernel, tl, triton
+from rmkit_kernels.backend import Kernel, Operation, tl, triton
 
 BLOCK = 2048
 
@@ -42,7 +42,7 @@ def _launch(gate_up: Tensor, y: Tensor, dx: Tensor | None) -> None:
     _swiglu[(rows * -(-width // BLOCK),)](gate_up, y, dx, width, BLOCK, dx is not None)
 
 
-class _SwiGlu(torch.autograd.Function):
+class _SwiGlu(Operation):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
@@ -59,7 +59,7 @@ class _SwiGlu(torch.autograd.Function):
 
 
 def _apply(gate_up: Tensor) -> Tensor:
-    return _SwiGlu.apply(gate_up.contiguous())
+    return _SwiGlu.run(gate_up.contiguous())
 
 
 swiglu = Kernel(_apply, swiglu_reference)

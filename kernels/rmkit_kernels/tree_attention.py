@@ -6,6 +6,7 @@ and the keys that query i sees are two: its trunk [root, fork) and its own branc
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rmkit_kernels.backend import Kernel, dot_precision, tl, triton
+from rmkit_kernels.backend import Kernel, Operation, dot_precision, tl, triton
 from rmkit_kernels.logprobs import soft_cap
 from rmkit_kernels.rope import dense_heads
 
@@ -92,11 +93,26 @@ def store_rows(X, values, rows, stride, valid, DIM: tl.constexpr, BLOCK_D: tl.co
 
 
 @triton.jit
-def softmax_step(scores, seen, v, peak, mass, total, PRECISION: tl.constexpr):
-    """Fold one block of keys into a running softmax."""
-    scores = tl.where(seen, scores, float("-inf"))
+def in_bits(products, scale, CAP: tl.constexpr):
+    """Scores as base-2 logarithms, since that is the exponential which the hardware has."""
+    if CAP > 0:
+        return soft_cap(products * scale, CAP) * 1.4426950408889634
+    return products * (scale * 1.4426950408889634)
+
+
+@triton.jit
+def _through_cap(dscores, scores, CAP: tl.constexpr):
+    if CAP > 0:
+        squashed = scores * (0.6931471805599453 / CAP)
+        dscores *= 1 - squashed * squashed
+    return dscores
+
+
+@triton.jit
+def softmax_step(scores, v, peak, mass, total, PRECISION: tl.constexpr):
+    """Fold one block of keys into a running softmax. Scores are in bits, and -inf where a key is not seen."""
     higher = tl.maximum(peak, tl.max(scores, 1))
-    weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+    weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
     total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision=PRECISION)
     return higher, mass * decay + tl.sum(weights, 1), total
 
@@ -117,51 +133,60 @@ def _query_pass(
     Q, K, V, OUT, LSE, DOUT, DQ, DELTA, TABLE, tokens, q_stride, k_stride, v_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    BACKWARD: tl.constexpr,
+    PACK: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """One block of one head's queries: their output, or in backward their gradient."""
-    first, head = tl.program_id(0) // HEADS * BLOCK_Q, tl.program_id(0) % HEADS
-    queries = first + tl.arange(0, BLOCK_Q)
-    valid = queries < tokens
+    """One block of queries, in PACK heads that share their keys: the output, or in backward the queries' gradient."""
+    first = tl.program_id(0) // (HEADS // PACK) * (BLOCK_Q // PACK)
+    first_head, lane = tl.program_id(0) % (HEADS // PACK) * PACK, tl.arange(0, BLOCK_Q)
+    queries, head = first + lane // PACK, first_head + lane % PACK
+    valid, end = queries < tokens, tl.minimum(first + BLOCK_Q // PACK, tokens)
     padded = tl.cdiv(tokens, 16) * 16
     # Later queries of the block see nothing that lies outside the first one's two runs and the block itself.
     root = tl.load(TABLE + 2 * padded + first)
     fork = tl.load(TABLE + 3 * padded + first)
     start = tl.load(TABLE + 4 * padded + first)
     shared = fork - root
-    visible = shared + tl.minimum(first + BLOCK_Q, tokens) - start
-    statistic = head.to(tl.int64) * padded + queries
+    visible = shared + end - start
+    clear = 0  # the leading keys that all of the block's queries see, which need no mask
+    if WINDOW == 0:
+        clear = tl.where(tl.load(TABLE + padded + root) >= end, shared, 0)
+        clear = tl.where(tl.load(TABLE + padded + first) >= end, shared + first - start, clear) // BLOCK_K * BLOCK_K
+    statistic, columns = head.to(tl.int64) * padded + queries, head[:, None] * DIM
+    K += first_head // GROUP * DIM
+    V += first_head // GROUP * DIM
 
-    q = load_rows(Q + head * DIM, queries, q_stride, valid, DIM, BLOCK_D)
+    q = load_rows(Q + columns, queries, q_stride, valid, DIM, BLOCK_D)
     peak, mass = tl.full([BLOCK_Q], -1e30, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
     total = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     if BACKWARD:
-        dout = load_rows(DOUT + head * DIM, queries, HEADS * DIM, valid, DIM, BLOCK_D)
-        out = load_rows(OUT + head * DIM, queries, HEADS * DIM, valid, DIM, BLOCK_D)
+        dout = load_rows(DOUT + columns, queries, HEADS * DIM, valid, DIM, BLOCK_D)
+        out = load_rows(OUT + columns, queries, HEADS * DIM, valid, DIM, BLOCK_D)
         delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
         tl.store(DELTA + statistic, delta, mask=valid)
         lse = tl.load(LSE + statistic, mask=valid, other=0.0)
-    for offset in range(0, visible, BLOCK_K):
-        rank = offset + tl.arange(0, BLOCK_K)
-        keys, key_valid = tl.where(rank < shared, root + rank, start + rank - shared), rank < visible
-        k = load_rows(K + head // GROUP * DIM, keys, k_stride, key_valid, DIM, BLOCK_D)
-        v = load_rows(V + head // GROUP * DIM, keys, v_stride, key_valid, DIM, BLOCK_D)
-        scores = soft_cap(tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale, CAP)
-        seen = _sees(TABLE, queries[:, None], keys[None, :], key_valid[None, :], tokens, WINDOW)
-        if BACKWARD:
-            weights = tl.where(seen, tl.exp(scores - lse[:, None]), 0.0)
-            dscores = weights * (tl.dot(dout, tl.trans(v), input_precision=PRECISION) - delta[:, None])
-            if CAP > 0:
-                dscores *= 1 - (scores / CAP) * (scores / CAP)
-            total = tl.dot(dscores.to(k.dtype), k, total, input_precision=PRECISION)
-        else:
-            peak, mass, total = softmax_step(scores, seen, v, peak, mass, total, PRECISION)
+    for masked in tl.static_range(WINDOW > 0, 2):
+        for offset in range(clear if masked else 0, visible if masked else clear, BLOCK_K):
+            rank = offset + tl.arange(0, BLOCK_K)
+            keys, key_valid = tl.where(rank < shared, root + rank, start + rank - shared), rank < visible
+            k = load_rows(K, keys, k_stride, key_valid, DIM, BLOCK_D)
+            v = load_rows(V, keys, v_stride, key_valid, DIM, BLOCK_D)
+            scores = in_bits(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, CAP)
+            seen = scores
+            if masked:
+                sees = _sees(TABLE, queries[:, None], keys[None, :], key_valid[None, :], tokens, WINDOW)
+                seen = tl.where(sees, scores, float("-inf"))
+            if BACKWARD:
+                dweights = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
+                dscores = _through_cap(tl.exp2(seen - lse[:, None]) * (dweights - delta[:, None]), scores, CAP)
+                total = tl.dot(dscores.to(k.dtype), k, total, input_precision=PRECISION)
+            else:
+                peak, mass, total = softmax_step(seen, v, peak, mass, total, PRECISION)
     if BACKWARD:
-        store_rows(DQ + head * DIM, total * scale, queries, HEADS * DIM, valid, DIM, BLOCK_D)
+        store_rows(DQ + columns, total * scale, queries, HEADS * DIM, valid, DIM, BLOCK_D)
     else:
         mass = tl.where(valid, mass, 1.0)
-        store_rows(OUT + head * DIM, total / mass[:, None], queries, HEADS * DIM, valid, DIM, BLOCK_D)
-        tl.store(LSE + statistic, peak + tl.log(mass), mask=valid)
+        store_rows(OUT + columns, total * (1 / mass)[:, None], queries, HEADS * DIM, valid, DIM, BLOCK_D)
+        tl.store(LSE + statistic, peak + tl.log2(mass), mask=valid)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -187,38 +212,36 @@ def _key_pass(
         statistic = head.to(tl.int64) * padded + queries
         q = load_rows(Q + head * DIM, queries, q_stride, valid, DIM, BLOCK_D)
         dout = load_rows(DOUT + head * DIM, queries, HEADS * DIM, valid, DIM, BLOCK_D)
-        scores = soft_cap(tl.dot(k, tl.trans(q), input_precision=PRECISION) * scale, CAP)
+        scores = in_bits(tl.dot(k, tl.trans(q), input_precision=PRECISION), scale, CAP)
         seen = _sees(TABLE, queries[None, :], keys[:, None], key_valid[:, None], tokens, WINDOW)
-        weights = tl.where(seen, tl.exp(scores - tl.load(LSE + statistic, mask=valid, other=0.0)[None, :]), 0.0)
+        weights = tl.where(seen, tl.exp2(scores - tl.load(LSE + statistic, mask=valid, other=0.0)[None, :]), 0.0)
         dv = tl.dot(weights.to(v.dtype), dout, dv, input_precision=PRECISION)
         delta = tl.load(DELTA + statistic, mask=valid, other=0.0)
         dscores = weights * (tl.dot(v, tl.trans(dout), input_precision=PRECISION) - delta[None, :])
-        if CAP > 0:
-            dscores *= 1 - (scores / CAP) * (scores / CAP)
-        dk = tl.dot(dscores.to(q.dtype), q, dk, input_precision=PRECISION)
+        dk = tl.dot(_through_cap(dscores, scores, CAP).to(q.dtype), q, dk, input_precision=PRECISION)
     store_rows(DK + kv_head * DIM, dk * scale, keys, KV_HEADS * DIM, key_valid, DIM, BLOCK_D)
     store_rows(DV + kv_head * DIM, dv, keys, KV_HEADS * DIM, key_valid, DIM, BLOCK_D)
 
 
-def tiles(dim: int, itemsize: int) -> dict[str, int]:
-    """Tile sizes whose shared memory fits the 99 KiB of consumer cards."""
+def tiles(dim: int, itemsize: int) -> tuple[int, int, int]:
+    """BLOCK_D, BLOCK_Q and BLOCK_K, whose shared memory fits the 99 KiB of consumer cards."""
     block_d = max(1 << (dim - 1).bit_length(), 16)
     block = min(max(16384 // (block_d * itemsize), 16), 64 if itemsize == 2 else 32)
-    return {"BLOCK_D": block_d, "BLOCK_Q": block, "BLOCK_K": block, "num_warps": 4, "num_stages": 2}
+    return block_d, block, block
 
 
-class _TreeAttention(torch.autograd.Function):
+class _TreeAttention(Operation):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float, window: int, softcap: float
     ) -> Tensor:
         tokens, heads, dim = q.shape
-        ctx.tiles = tiles(dim, q.element_size())
+        tile, pack = tiles(dim, q.element_size()), math.gcd(heads // k.shape[1], 4)
         ctx.common = (table, tokens, q.stride(0), k.stride(0), v.stride(0), scale)
-        ctx.common += (heads, heads // k.shape[1], dim, window, softcap, dot_precision(q.dtype))
-        ctx.grid = (-(-tokens // ctx.tiles["BLOCK_Q"]) * heads,)
+        ctx.common += (heads, heads // k.shape[1], dim, window, softcap, dot_precision(q.dtype), *tile)
+        ctx.grid, ctx.tile, ctx.pack = (-(-tokens * pack // tile[1]) * heads // pack,), tile, pack
         out, lse = q.new_empty(q.shape), q.new_empty(heads, table.shape[1], dtype=torch.float32)
-        _query_pass[ctx.grid](q, k, v, out, lse, None, None, None, *ctx.common, BACKWARD=False, **ctx.tiles)
+        _query_pass[ctx.grid](q, k, v, out, lse, None, None, None, *ctx.common, pack, False, num_stages=1)
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
@@ -227,16 +250,16 @@ class _TreeAttention(torch.autograd.Function):
         q, k, v, out, lse = ctx.saved_tensors
         dout, delta = dout.contiguous(), torch.empty_like(lse)
         dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-        _query_pass[ctx.grid](q, k, v, out, lse, dout, dq, delta, *ctx.common, BACKWARD=True, **ctx.tiles)
-        grid = (-(-len(k) // ctx.tiles["BLOCK_K"]) * k.shape[1],)
-        _key_pass[grid](q, k, v, lse, dout, dk, dv, delta, *ctx.common, **ctx.tiles)
+        _query_pass[ctx.grid](q, k, v, out, lse, dout, dq, delta, *ctx.common, ctx.pack, True, num_stages=1)
+        grid = (-(-len(k) // ctx.tile[2]) * k.shape[1],)
+        _key_pass[grid](q, k, v, lse, dout, dk, dv, delta, *ctx.common, num_stages=3 if ctx.tile[0] <= 64 else 2)
         return dq, dk, dv, None, None, None, None
 
 
 def _tree_attention(
     q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, scale: float, window: int = 0, softcap: float = 0.0
 ) -> Tensor:
-    return _TreeAttention.apply(dense_heads(q), dense_heads(k), dense_heads(v), layout.table, scale, window, softcap)
+    return _TreeAttention.run(dense_heads(q), dense_heads(k), dense_heads(v), layout.table, scale, window, softcap)
 
 
 tree_attention = Kernel(_tree_attention, tree_attention_reference, tensor_cores=True)

@@ -45,10 +45,13 @@ class Sample:
     finished: bool
 
     @classmethod
-    def of(cls, ids: Any, logps: Any, stops: Sequence[int]) -> Sample:
-        ends = np.flatnonzero(np.isin(ids, stops))
-        length = ends[0] + 1 if len(ends) else len(ids)
-        return cls(np.array(ids[:length], np.int32), np.array(logps[:length], np.float32), len(ends) > 0)
+    def rows(cls, ids: Any, logps: Any, lengths: Any, stops: Sequence[int]) -> list[Sample]:
+        """From [rows, steps], of which `lengths` were drawn. Each row ends at its first stop token."""
+        ids, logps = np.array(ids, np.int32), np.array(logps, np.float32)
+        ends = np.isin(ids, stops) & (np.arange(ids.shape[1]) < np.reshape(lengths, (-1, 1)))
+        finished = ends.any(1)
+        lengths = np.where(finished, ends.argmax(1) + 1, lengths).tolist()
+        return [cls(ids[i, :n], logps[i, :n], bool(finished[i])) for i, n in enumerate(lengths)]
 
 
 def upload(array: Any, device: torch.device) -> Tensor:
@@ -99,12 +102,16 @@ class Engine(ABC):
             "lora_A" in name or ("lora_B" in name and not parameter.any()) for name, parameter in self.trainable.items()
         )
 
+    def _swaps(self) -> bool:
+        """Whether the reference forward needs the reference's weights in place."""
+        return bool(self._reference)
+
     def _show(self, reference: bool) -> None:
         if reference == self._showing_reference:
             return
         if self._reference is None:
             raise RunError("The reference forward needs remember_reference() first.")
-        for index, parameter in enumerate(self.trainable.values() if self._reference else ()):
+        for index, parameter in enumerate(self.trainable.values() if self._swaps() else ()):
             parameter.data, self._reference[index] = self._reference[index], parameter.data
         self._showing_reference = reference
 
@@ -176,23 +183,34 @@ class Engine(ABC):
             torch.cuda.empty_cache()
             say(f"Out of memory: trying again with {self.max_batch_tokens} tokens a batch.")
 
-    def each(
+    def start(
         self, function: Callable[[list[Tree]], Tensor], trees: Sequence[Tree], advance: Advance | None = None
-    ) -> list[NDArray[np.float32]]:
-        """`function` over any number of trees, as one array a tree. The device is awaited only at the end."""
+    ) -> Callable[[], list[NDArray[np.float32]]]:
+        """Set the device to work on `each`, and return what waits for the result."""
 
-        def run() -> list[NDArray[np.float32]]:
-            outputs, result = [], dict[int, NDArray[np.float32]]()
+        def launch() -> list[tuple[Sequence[int], Tensor]]:
+            outputs = []
             for batch in self.batches(trees):
                 outputs.append((batch, function([trees[i] for i in batch])))
                 if advance:
                     advance(len(batch))
-            for batch, output in outputs:
+            return outputs
+
+        def collect() -> list[NDArray[np.float32]]:
+            result = dict[int, NDArray[np.float32]]()
+            for batch, output in launched:
                 bounds = np.cumsum([len(trees[i].branches) for i in batch])[:-1]
                 result.update(zip(batch, np.split(output.float().cpu().numpy(), bounds), strict=True))
             return [result[i] for i in range(len(trees))]
 
-        return self.retrying(run)
+        launched = self.retrying(launch)
+        return collect
+
+    def each(
+        self, function: Callable[[list[Tree]], Tensor], trees: Sequence[Tree], advance: Advance | None = None
+    ) -> list[NDArray[np.float32]]:
+        """`function` over any number of trees, as one array a tree. The device is awaited only at the end."""
+        return self.start(function, trees, advance)()
 
     def check_ids(self, ids: NDArray[Any]) -> None:
         if ids.size and ids.max() >= self.vocabulary:

@@ -44,6 +44,10 @@ class FusedEngine(TreeEngine):
             for names in JOINED
         ]
         self._decoding: list[list[Product]] = []
+        self.row_multiple = 128 if hardware.is_gpu else 1
+
+    def _swaps(self) -> bool:
+        return super()._swaps() and not self._reference_is_base  # for the base, `run` leaves the adapter out
 
     def enable_checkpointing(self) -> None:
         self.checkpointing = True

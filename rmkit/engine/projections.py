@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rmkit.engine.base import Unsupported
+from rmkit_kernels.four_bit import FEW_ROWS, FourBit, dequantise, four_bit_product
 from rmkit_kernels.lora import FrozenWeight, lora_linear
 
 
@@ -22,11 +23,16 @@ class Product:
     bias: Tensor | None = None
     a: Tensor | None = None
     b: Tensor | None = None
+    decodes: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
         if isinstance(self.weight, Tensor):
             return F.linear(x, self.weight, self.bias)
-        y = lora_linear(x, self.weight, self.a, self.b)
+        if self.decodes and isinstance(self.weight, FourBit) and len(x) <= FEW_ROWS:
+            y = four_bit_product(x, self.weight)
+            y = y if self.a is None or self.b is None else y.addmm_(F.linear(x, self.a), self.b.T)
+        else:
+            y = lora_linear(x, self.weight, self.a, self.b)
         return y if self.bias is None else y + self.bias
 
 
@@ -39,29 +45,47 @@ def _adapter(module: Any) -> tuple[Tensor, Tensor, float] | None:
     return module.lora_A[names[0]].weight, module.lora_B[names[0]].weight, module.scaling[names[0]]
 
 
-def _frozen(linears: list[Any], dtype: torch.dtype) -> FrozenWeight:
-    weights = [linear.weight for linear in linears]
-    if all(hasattr(weight, "quant_state") for weight in weights):
-        from bitsandbytes.functional import dequantize_4bit
+def _joined(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([x.to(dtype) for x in tensors]) if len(tensors) > 1 else tensors[0].to(dtype)
 
-        def dequantise() -> Tensor:
-            parts = [dequantize_4bit(weight.data, weight.quant_state).to(dtype) for weight in weights]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-        return dequantise
-    if any(type(linear) is not torch.nn.Linear for linear in linears):
-        raise Unsupported("its linear layers are quantised in a form that the fused layer does not read")
+def _end_to_end(weights: list[Tensor]) -> Tensor:
+    """The weights as one tensor. The model's own parameters become views of it, so nothing is held twice."""
     joined, rows = weights[0].data, [len(weight) for weight in weights]
     storage = joined.untyped_storage()
     if all(w.untyped_storage().data_ptr() == storage.data_ptr() for w in weights) and storage.nbytes() == sum(
         w.nbytes for w in weights
     ):
-        joined = joined.as_strided((sum(rows), joined.shape[1]), joined.stride())  # one matrix, or joined before
-    elif len(weights) > 1:  # the model's own parameters become views of it, so nothing is held twice
+        return joined.as_strided((sum(rows), joined.shape[1]), joined.stride())  # one matrix, or joined before
+    if len(weights) > 1:
         joined = torch.cat([weight.data for weight in weights])
         for weight, view in zip(weights, joined.split(rows), strict=True):
             weight.data = view
-    return lambda: joined.to(dtype)
+    return joined
+
+
+def _four_bit(weights: list[Any], dtype: torch.dtype) -> FrozenWeight:
+    from bitsandbytes.functional import dequantize_4bit, dequantize_blockwise
+
+    states = [weight.quant_state for weight in weights]
+    width, run = states[0].shape[1], states[0].blocksize
+    if not dequantise.serves(weights[0]) or width % run or len({(s.blocksize, s.quant_type) for s in states}) > 1:
+        return lambda: _joined([dequantize_4bit(weight.data, weight.quant_state) for weight in weights], dtype)
+    scales = torch.cat([dequantize_blockwise(s.absmax, s.state2) + s.offset if s.nested else s.absmax for s in states])
+    for state, view in zip(states, scales.split([len(s.absmax) for s in states]), strict=True):
+        state.absmax = state.absmax if state.nested else view
+    codes = _end_to_end(weights).view(torch.uint8).view(-1, width // 2)
+    return FourBit(codes, scales.float().view(len(codes), -1), states[0].code.float().to(codes.device), dtype)
+
+
+def _frozen(linears: list[Any], dtype: torch.dtype) -> FrozenWeight:
+    weights = [linear.weight for linear in linears]
+    if all(hasattr(weight, "quant_state") for weight in weights):
+        return _four_bit(weights, dtype)
+    if any(type(linear) is not torch.nn.Linear for linear in linears):
+        raise Unsupported("its linear layers are quantised in a form that the fused layer does not read")
+    joined = _end_to_end(weights)
+    return (lambda: joined) if joined.dtype == dtype else (lambda: joined.to(dtype))
 
 
 class Projections:
@@ -80,9 +104,6 @@ class Projections:
         self._frozen = [] if self.trains_weights else [_frozen(parts, dtype) for parts in self._linears]
         self._decoding: list[Product] = []
         self._merges = False
-
-    def _joined(self, tensors: list[Tensor]) -> Tensor:
-        return torch.cat([x.to(self._dtype) for x in tensors]) if len(tensors) > 1 else tensors[0].to(self._dtype)
 
     def _factors(self) -> tuple[Tensor, Tensor] | None:
         """a [layers, ranks, in] and the block-diagonal b [layers, out, ranks], scaled."""
@@ -104,9 +125,9 @@ class Projections:
         """From the weights as they are now, differentiable."""
         products = []
         for index, linears in enumerate(self._linears):
-            weight = self._frozen[index] if self._frozen else self._joined([linear.weight for linear in linears])
+            weight = self._frozen[index] if self._frozen else _joined([x.weight for x in linears], self._dtype)
             products.append(
-                Product(weight, None if linears[0].bias is None else self._joined([x.bias for x in linears]))
+                Product(weight, None if linears[0].bias is None else _joined([x.bias for x in linears], self._dtype))
             )
         if factors := adapters and self._factors():
             for product, a, b in zip(products, factors[0].unbind(), factors[1].unbind(), strict=True):
@@ -131,7 +152,7 @@ class Projections:
                     torch.addmm(product.weight(), product.b, product.a, out=out)
                 product = Product(out, product.bias)
             if kept is None:
-                self._decoding.append(product)
+                self._decoding.append(replace(product, decodes=True))
                 continue
             for old, new in zip(vars(kept).values(), vars(product).values(), strict=True):
                 if isinstance(old, Tensor) and old is not new:

@@ -53,9 +53,7 @@ class Schedule:
                 crowded = False
                 if advance:
                     advance(finished)
-        rows = [
-            Sample.of(self.tokens[i, :n], self.logps[i, :n], self.sampling.stops) for i, n in enumerate(self.length)
-        ]
+        rows = Sample.rows(self.tokens, self.logps, self.length, self.sampling.stops)
         return [rows[start : start + self.samples] for start in range(0, len(rows), self.samples)]
 
     def _admit(self) -> None:

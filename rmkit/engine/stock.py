@@ -125,4 +125,4 @@ class StockEngine(Engine):
             for module in checkpointed:
                 module.training = True
         ids, logps = (torch.stack(column, 1).cpu().numpy() for column in zip(*drawn, strict=True))
-        return [Sample.of(*row, sampling.stops) for row in zip(ids, logps, strict=True)]
+        return Sample.rows(ids, logps, ids.shape[1], sampling.stops)

@@ -40,6 +40,8 @@ def layer_window(config: Any, layer: int) -> int:
 
 
 class TreeEngine(Engine):
+    row_multiple = 1  # rows are filled up to one, since cuBLAS plans afresh for each shape that it has not seen
+
     def __init__(self, model: Any, hardware: Hardware) -> None:
         super().__init__(model, hardware)
         self.backbone = self.inner.base_model
@@ -64,12 +66,17 @@ class TreeEngine(Engine):
         device = self.hardware.device
         ids = np.concatenate([part for tree in trees for part in (tree.trunk, *tree.branches)])
         self.check_ids(ids)
-        layout = TreeLayout.of([(len(t.trunk), [len(b) for b in t.branches]) for t in trees], device)
+        shapes, kept = [(len(t.trunk), [len(b) for b in t.branches]) for t in trees], len(keep)
+        if filler := -len(ids) % self.row_multiple:
+            ids, shapes = np.resize(ids, len(ids) + filler), [*shapes, (filler, [])]
+        keep = np.concatenate([keep, np.arange(-kept % self.row_multiple)])
+        layout = TreeLayout.of(shapes, device)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float) -> Tensor:
             return tree_attention(q, k, v, layout, scale, window, softcap)
 
-        return self.run(upload(ids, device).long(), layout.positions, attend, upload(keep, device))
+        hidden = self.run(upload(ids, device).long(), layout.positions, attend, upload(keep, device))
+        return hidden[:kept] if kept < len(keep) else hidden
 
     @property
     def head(self) -> Head:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +18,7 @@ from rmkit.errors import RunError
 from rmkit.rewards.base import Reward, SampledIds, Scores
 
 TRAINING_HASHES = "rmkit_training_hashes.npy"
-FIRST_CHUNK = 32
+FIRST_CHUNK = 48
 
 
 def _distinct(tree: Tree) -> tuple[Tree, list[int]]:
@@ -54,16 +53,18 @@ class _TreeReward(Reward):
         return super().training_hashes() if self.hashes is None else self.hashes
 
     def __call__(self, examples: Sequence[Example], ids: SampledIds = None) -> list[Scores]:
-        engine, scores = self.model.engine, []
-        # The device starts on a few examples while a thread tokenises the rest.
-        overlap = engine.hardware.is_gpu and len(examples) > 2 * FIRST_CHUNK
-        chunks = [examples[:FIRST_CHUNK], examples[FIRST_CHUNK:]] if overlap else [examples]
-        with ThreadPoolExecutor(1) as worker, engine.forward("reward"):
-            for groups in worker.map(self.model.encoder.for_scoring, chunks):
+        engine, started, scores = self.model.engine, [], []
+        # The device works on one chunk while the host tokenises the next, which is twice as large.
+        at, size = 0, FIRST_CHUNK if engine.hardware.is_gpu else len(examples)
+        with engine.forward("reward"):
+            while at < len(examples):
+                groups = self.model.encoder.for_scoring(examples[at : at + size])
                 distinct = [_distinct(tree) for group in groups for tree in group]
-                outputs = engine.each(self._score, [tree for tree, _ in distinct])
-                spread = (output[places] for output, (_, places) in zip(outputs, distinct, strict=True))
-                scores += [np.concatenate([next(spread) for _ in group]).astype(np.float64) for group in groups]
+                started.append((groups, distinct, engine.start(self._score, [tree for tree, _ in distinct])))
+                at, size = at + size, 2 * size
+        for groups, distinct, outputs in started:
+            spread = (output[places] for output, (_, places) in zip(outputs(), distinct, strict=True))
+            scores += [np.concatenate([next(spread) for _ in group]).astype(np.float64) for group in groups]
         if not all(np.isfinite(row).all() for row in scores):
             raise RunError(
                 f"{self.name} gave a non-finite score. Try --dtype bf16 or fp32; else its weights are damaged."

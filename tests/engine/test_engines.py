@@ -8,12 +8,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rmkit.data.tree import Tree
 from rmkit.engine.base import Sampling
+from rmkit.engine.fused import FusedEngine
 from rmkit.engine.hardware import Hardware
 from rmkit.engine.selection import choose_engine
 from rmkit.errors import InputError
+from rmkit_kernels.four_bit import FourBit
 from tests import tiny
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3", "smollm3"]
@@ -237,3 +240,64 @@ def test_the_fused_engine_on_interpreted_kernels(monkeypatch):
     with engine.forward("train"):
         torch.testing.assert_close(gradient(model, engine.logps(trees).sum(1)), want, atol=1e-4, rtol=1e-4)
     assert texts(engine.generate(prompts, keys, Sampling(3, ()))) == drawn
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["plain", "double-quantised"])
+def test_four_bit_kernels_match_bitsandbytes_layers(hardware, tmp_path, monkeypatch, nested):
+    pytest.importorskip("triton")
+    pytest.importorskip("bitsandbytes")
+    if not hardware.is_gpu and torch.cuda.is_available():
+        pytest.skip("the kernels are compiled here")
+    tiny.model("qwen2", hidden_size=64, intermediate_size=96, head_dim=16).save_pretrained(tmp_path)  # 96: a part run
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested)
+    model = with_lora(
+        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map=hardware.device)
+    )
+    trees, (prompts, keys) = forest(shapes=[(6, (3, 2))]), prompts_and_keys(2)
+    drawn = texts(choose_engine(model, hardware, "stock").generate(prompts, keys, Sampling(3, ())))
+    want = gradient(model, plain_logps(model, trees))
+    monkeypatch.setenv("RMKIT_KERNELS", "triton")
+    engine = FusedEngine(model, hardware)
+    assert [isinstance(p.products()[0].weight, FourBit) for p in engine._projections] == [True, True, True, False]
+    with engine.forward("train"):
+        torch.testing.assert_close(gradient(model, engine.logps(trees).sum(1)), want, atol=1e-4, rtol=1e-4)
+    assert texts(engine.generate(prompts, keys, Sampling(3, ()))) == drawn
+    assert torch.equal(gradient(model, plain_logps(model, trees)), want)  # joining left the model's own layers whole
+
+
+@pytest.mark.parametrize("scorer", [False, True], ids=["logps", "scores"])
+def test_filling_the_row_up_changes_nothing(scorer):
+    model = tiny.model("mistral", scorer=scorer)
+    want, engine = (plain_scores if scorer else plain_logps)(model, forest()), choose_engine(model, CPU, "fused")
+    engine.row_multiple = 128
+    with engine.forward("train"):
+        got = engine.scores(forest()) if scorer else engine.logps(forest()).sum(1)
+        torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(gradient(model, got), gradient(model, want), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_4bit", [False, True], ids=["16-bit", "4-bit"])
+def test_new_shapes_compile_nothing(tmp_path, monkeypatch, in_4bit):
+    knobs, hardware = pytest.importorskip("triton.knobs"), Hardware.choose("cuda")
+    tiny.model(hidden_size=128, intermediate_size=192, head_dim=32).save_pretrained(tmp_path)
+    extra = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)} if in_4bit else {}
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=hardware.dtype, device_map=hardware.device, **extra)
+    engine, rng, compiled = FusedEngine(with_lora(model), hardware), np.random.default_rng(0), []
+    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **found: compiled.append(found["repr"]))
+
+    def work(count, length):
+        prompts = [rng.integers(4, 300, rng.integers(1, length + 1), dtype=np.int32) for _ in range(count)]
+        keys = rng.integers(0, 2**31, (count, 2, 2), dtype=np.int32)
+        groups = engine.generate(prompts, keys, Sampling(length, tuple(range(10)), 0.7))
+        with engine.forward("train"):
+            engine.logps(
+                [Tree.of(p, [s.ids for s in g]) for p, g in zip(prompts, groups, strict=True)]
+            ).sum().backward()
+
+    work(3, 20)
+    assert compiled
+    compiled.clear()
+    for count, length in ((1, 1), (8, 16), (17, 33), (70, 200)):
+        work(count, length)
+    assert compiled == []

@@ -9,6 +9,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from rmkit_kernels import logprobs
 from rmkit_kernels.backend import Kernel
 from rmkit_kernels.decode_attention import PAGE, DecodeRows, decode_attention
+from rmkit_kernels.four_bit import FourBit, dequantise, four_bit_product
 from rmkit_kernels.lora import lora_linear, lora_linear_reference
 from rmkit_kernels.rms_norm import add_rms_norm
 from rmkit_kernels.rope import rope, rotation
@@ -83,6 +84,17 @@ def test_lora(draw):
     assert_same_function(call(lora_linear), call(lora_linear_reference), draw(9, 24), draw(4, 24), draw(40, 4))
 
 
+@pytest.mark.parametrize(("kind", "run", "rows"), [("nf4", 64, 5), ("fp4", 128, 40)])
+def test_four_bit_weights_are_those_of_bitsandbytes(draw, kind, run, rows):
+    bnb = pytest.importorskip("bitsandbytes.functional")
+    codes, state = bnb.quantize_4bit(draw(70, 512), blocksize=run, quant_type=kind)
+    matrix = FourBit(codes.view(70, -1), state.absmax.view(70, -1), state.code.to(draw.device), draw.dtype)
+    want, x = bnb.dequantize_4bit(codes, state).float(), draw(rows, 512)
+    assert torch.equal(dequantise.fast(matrix.codes, matrix), dequantise.reference(matrix.codes, matrix))
+    assert_close(dequantise.fast(matrix.codes, matrix), want, draw.dtype)
+    assert_close(four_bit_product.fast(x, matrix), x.float() @ want.T, draw.dtype)
+
+
 @pytest.mark.parametrize("kernels", ["triton", "reference"])
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, 0.0), (0.5, 2.0)])
 def test_logprobs(draw, monkeypatch, kernels, scale, softcap):
@@ -98,14 +110,17 @@ def test_logprobs(draw, monkeypatch, kernels, scale, softcap):
     assert_same_function(*frozen, hidden)
 
 
-@pytest.mark.parametrize(("dim", "window", "softcap"), [(64, 0, 0.0), (24, 20, 1.5)])
-def test_tree_attention(draw, dim, window, softcap):
-    layout = TreeLayout.of([(70, [30, 0, 75]), (0, [3, 4]), (5, []), (1, [1, 2])], draw.device)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "softcap"),
+    [(4, 2, 64, 0, 0.0), (4, 2, 24, 20, 1.5), (8, 1, 16, 0, 1.5), (3, 1, 128, 0, 0.0)],
+)
+def test_tree_attention(draw, heads, kv_heads, dim, window, softcap):
+    layout = TreeLayout.of([(70, [30, 0, 75]), (0, [3, 4]), (5, []), (1, [1, 2]), (0, [90, 40])], draw.device)
 
     def call(function, qkv):
-        return function(*qkv.split([4, 2, 2], 1), layout, dim**-0.5, window, softcap)
+        return function(*qkv.split([heads, kv_heads, kv_heads], 1), layout, dim**-0.5, window, softcap)
 
-    check(tree_attention, call, draw(sum(layout.sizes), 8, dim))
+    check(tree_attention, call, draw(sum(layout.sizes), heads + 2 * kv_heads, dim))
 
 
 def test_tree_reference_is_causal_attention_on_each_path():
