@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from triton.testing import do_bench
 
 from rmkit_kernels import logprobs
 from rmkit_kernels.decode_attention import PAGE, DecodeRows, decode_attention
+from rmkit_kernels.four_bit import FEW_ROWS, FourBit, dequantise, four_bit_product
 from rmkit_kernels.lora import lora_linear, lora_linear_reference
 from rmkit_kernels.rms_norm import add_rms_norm
 from rmkit_kernels.rope import rope, rotation
@@ -18,7 +18,7 @@ from rmkit_kernels.sampling import sample
 from rmkit_kernels.swiglu import swiglu
 from rmkit_kernels.tree_attention import TreeLayout, tree_attention
 
-TREES, VOCABULARY, ROWS = 52, 128256, 512
+TREES, VOCABULARY, ROWS, CALLS = 52, 128256, 512, 20
 TOKENS = TREES * (208 + 2 * 53)
 
 
@@ -27,7 +27,14 @@ def draw(*shape: int) -> torch.Tensor:
 
 
 def milliseconds(call: Callable[[], Any]) -> float:
-    return do_bench(call, warmup=20, rep=60, return_mode="median")
+    """The GPU's own time: a clock around the call would also time the host, which is slower than the small kernels."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(CALLS):
+            call()
+        torch.cuda.synchronize()
+    return sum(event.self_device_time_total for event in profile.key_averages()) / CALLS / 1e3
 
 
 def compare(
@@ -95,3 +102,9 @@ compare(
 )
 logits, keys = draw(ROWS, VOCABULARY), torch.randint(2**31, [ROWS, 2], dtype=torch.int32, device="cuda")
 compare("sampling", sample, lambda f, t: f(t, keys, rows.written, 0.7, None), [logits], logits.nbytes, False)
+
+codes = torch.randint(256, [16384, 1024], dtype=torch.uint8, device="cuda")
+matrix = FourBit(codes, draw(16384, 32).float(), draw(16).float(), torch.bfloat16)
+packed = codes.nbytes + matrix.scales.nbytes
+compare("4-bit dequantising", dequantise, lambda f, t: f(t, matrix), [codes], packed + wide.nbytes, False)
+compare(f"4-bit product, {FEW_ROWS} rows", four_bit_product, lambda f, t: f(t, matrix), [x[:FEW_ROWS]], packed, False)

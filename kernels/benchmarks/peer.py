@@ -60,7 +60,7 @@ def time_scoring(tokenizer: Any) -> float:
     return now() - started
 
 
-def time_training(tokenizer: Any) -> float:
+def time_training(tokenizer: Any) -> list[float]:
     import datasets
     import peft
     import trl
@@ -112,10 +112,11 @@ def time_training(tokenizer: Any) -> float:
         trl.RewardTrainer(args=trl.RewardConfig(**settings), **parts).train()
     else:
         trl.DPOTrainer(args=trl.DPOConfig(**settings), **parts).train()
-    return statistics.median(after - before for before, after in pairwise(ends))
+    return [after - before for before, after in pairwise(ends)]
 
 
 words = transformers.AutoTokenizer.from_pretrained(given.model)
 words.pad_token = words.pad_token or words.eos_token
-seconds = time_scoring(words) if given.job == "score" else time_training(words)
-print(json.dumps({"seconds": seconds, "gib": torch.cuda.max_memory_allocated() / 2**30 if GPU else 0}))
+times = [time_scoring(words)] if given.job == "score" else time_training(words)
+result = {"seconds": statistics.median(times), "fastest": min(times), "slowest": max(times)}
+print(json.dumps(result | {"gib": torch.cuda.max_memory_allocated() / 2**30 if GPU else 0}))

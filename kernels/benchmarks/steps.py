@@ -9,6 +9,7 @@ rmkit computes, at --tflops.
 import argparse
 import csv
 import json
+import os
 import shlex
 import statistics
 import subprocess
@@ -51,14 +52,16 @@ JOBS = {
         32,
         {"unsloth": 32},
         (5, 4),
-        [*ONLINE, "--load-in-4bit", "--gradient-checkpointing", "--max-batch-tokens", "4096"],
+        [*ONLINE, "--load-in-4bit", "--gradient-checkpointing", "--max-batch-tokens", "8192"],
     ),
     "score": Job("score", "score", "pairs", 2048, {"transformers": 64}, (1, 0)),
 }
 
 
 def execute(words: list[str], timeout: float) -> str:
-    done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, check=False)
+    with tempfile.TemporaryDirectory() as cache:  # so that start-up includes reading and tokenising the data
+        env = os.environ | {"RMKIT_CACHE": cache}
+        done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, env=env, check=False)
     if done.returncode:
         raise RuntimeError(f"{shlex.join(words)} failed:\n{done.stdout[-500:]}{done.stderr[-1800:]}")
     return done.stdout
@@ -101,7 +104,10 @@ def run_rmkit(job: Job, given: argparse.Namespace, out: str) -> dict[str, float]
         name: statistics.median(float(row[name]) for row in rows[1:]) for name in rows[0] if name.startswith("seconds")
     }
     first = Path(out, "config.yaml").stat().st_mtime - started + float(rows[0]["seconds"])  # written as training begins
+    steady = [float(row["seconds"]) for row in rows[1:]]
     return found | {
+        "fastest": min(steady),
+        "slowest": max(steady),
         "gib": json.loads(Path(out, "summary.json").read_text())["metrics"].get("peak_memory_gib", 0),
         "first step": first,
     }
@@ -119,7 +125,7 @@ def run_peer(peer: str, job: Job, given: argparse.Namespace, out: str) -> dict[s
         "--reward",
         str(given.folder / "reward"),
     ]
-    words += ["--steps", str(3 if job.kind == "online" else given.steps)] + ["--4bit"] * ("--load-in-4bit" in job.flags)
+    words += ["--steps", str(4 if job.kind == "online" else given.steps)] + ["--4bit"] * ("--load-in-4bit" in job.flags)
     return json.loads(execute(words, given.timeout).splitlines()[-1])
 
 

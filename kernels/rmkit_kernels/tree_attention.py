@@ -19,6 +19,8 @@ from rmkit_kernels.backend import Kernel, Operation, dot_precision, tl, triton
 from rmkit_kernels.logprobs import soft_cap
 from rmkit_kernels.rope import dense_heads
 
+CPU_QUERIES = 192  # at a time, each run with only the keys up to its end: SDPA computes whatever a mask hides
+
 
 @dataclass
 class TreeLayout:
@@ -77,7 +79,14 @@ def tree_attention_reference(
 ) -> Tensor:
     """[tokens, heads, head_dim] in and out, a tree at a time. A window or softcap of 0 means none."""
     trees = zip(*(x.transpose(0, 1)[None].split(layout.sizes, 2) for x in (q, k, v)), layout.masks(window), strict=True)
-    return torch.cat([masked_attention(q, k, v, mask, scale, softcap)[0].transpose(0, 1) for q, k, v, mask in trees])
+    step, parts = CPU_QUERIES if q.is_cpu else len(q), []
+    for queries, keys, values, mask in trees:
+        end = 0
+        for part in queries.split(step, 2):
+            start, end = end, end + part.shape[2]
+            mixed = masked_attention(part, keys[:, :, :end], values[:, :, :end], mask[start:end, :end], scale, softcap)
+            parts.append(mixed[0].transpose(0, 1))
+    return torch.cat(parts)
 
 
 @triton.jit

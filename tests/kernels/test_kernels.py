@@ -123,7 +123,9 @@ def test_tree_attention(draw, heads, kv_heads, dim, window, softcap):
     check(tree_attention, call, draw(sum(layout.sizes), heads + 2 * kv_heads, dim))
 
 
-def test_tree_reference_is_causal_attention_on_each_path():
+@pytest.mark.parametrize("queries", [2, 100])
+def test_tree_reference_is_causal_attention_on_each_path(monkeypatch, queries):
+    monkeypatch.setattr("rmkit_kernels.tree_attention.CPU_QUERIES", queries)
     q, k, v = torch.randn(3, 12, 2, 8, generator=torch.Generator().manual_seed(0))
     layout = TreeLayout.of([(2, [1]), (4, [2, 3])], torch.device("cpu"))
     path = [3, 4, 5, 6, 9, 10, 11]
