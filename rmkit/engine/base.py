@@ -49,7 +49,7 @@ class Sample:
         """From [rows, steps], of which `lengths` were drawn. Each row ends at its first stop token."""
         ids, logps = np.array(ids, np.int32), np.array(logps, np.float32)
         ends = np.isin(ids, stops) & (np.arange(ids.shape[1]) < np.reshape(lengths, (-1, 1)))
-        finished = ends.any(1)
+        finished = np.asarray(ends.any(1))
         lengths = np.where(finished, ends.argmax(1) + 1, lengths).tolist()
         return [cls(ids[i, :n], logps[i, :n], bool(finished[i])) for i, n in enumerate(lengths)]
 
