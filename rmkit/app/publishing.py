@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from rmkit.console import is_main_process
 from rmkit.distributed.sharding import is_sharded, whole
 from rmkit.engine.attention_backend import without_cudnn_attention
+from rmkit.engine.base import Engine
 from rmkit.errors import RunError
 from rmkit.hardware import Hardware
 from rmkit.models.library_errors import quietly
@@ -29,6 +30,7 @@ from rmkit.results.record import FORMAT
 from rmkit.results.result import SelfCheck
 from rmkit.results.safety import staged_model
 from rmkit.runtime import Model
+from rmkit.training.weights import Tensors, copy_weights
 
 RELOAD_HEADROOM = 1.3  # free memory, relative to the weights, that a second copy on the GPU needs
 
@@ -87,18 +89,24 @@ def _witness(model: Model, scorer: bool) -> Witness:
     return Witness(trees=inputs, outputs=outputs)
 
 
-def _gathered_state(model: Model, is_adapter: bool) -> dict[str, torch.Tensor] | None:
-    """The tensors to save, if they are sharded between processes. Every process must call this."""
-    state = model.engine.model.state_dict()
-    if not any(map(is_sharded, state.values())):
+def _state_to_save(engine: Engine, trained: Tensors | None) -> Tensors | None:
+    """The tensors to save, or None to leave that to the library. Every process must call this.
+
+    `trained` is the result of `copy_weights`, if that is at hand.
+    """
+    is_adapter = engine.model is not engine.inner
+    if engine.settings.sharded_over is None and (is_adapter or not engine.hardware.is_gpu):
         return None
-    gathered = {}
-    for name, tensor in state.items():
-        if not is_sharded(tensor):
-            gathered[name] = tensor
-        elif not is_adapter or name in model.engine.trainable or "lora_" in name:
-            gathered[name] = whole(tensor)
-    return gathered
+    copies = {id(engine.trainable[name]): copy for name, copy in (trained or copy_weights(engine)).items()}
+    state = {}
+    for name, tensor in engine.model.state_dict(keep_vars=True).items():
+        if id(tensor) in copies:  # tied weights stay one tensor
+            state[name] = copies[id(tensor)]
+        elif not is_sharded(tensor):
+            state[name] = tensor.detach()
+        elif not is_adapter or name in engine.trainable or "lora_" in name:
+            state[name] = whole(tensor)
+    return state
 
 
 def _write_tokenizer(draft: Path, model: Model, scorer: bool, stops: Sequence[int]) -> None:
@@ -113,9 +121,10 @@ def _write_tokenizer(draft: Path, model: Model, scorer: bool, stops: Sequence[in
     save_tokenizer(draft, tokenizer, chat_template=template, padding_side="right")
 
 
-def _room_to_reload(model: Model, was_sharded: bool) -> Hardware:
+def _room_to_reload(model: Model) -> Hardware:
     """The model's own device if a second copy fits there, and otherwise the CPU."""
     hardware = model.engine.hardware
+    was_sharded = model.engine.settings.sharded_over is not None
     if not was_sharded and hardware.free_bytes() > RELOAD_HEADROOM * model.engine.inner.get_memory_footprint():
         return hardware
     return Hardware(torch.device("cpu"), hardware.dtype)
@@ -129,13 +138,14 @@ class ModelFiles:
     record: Mapping[str, Any]  # goes into rmkit.json
     stops: Sequence[int]
     witness: Witness
-    gathered: dict[str, torch.Tensor] | None  # the tensors, if they are sharded between processes
+    state: Tensors | None
 
     @classmethod
-    def gather(cls, model: Model, record: Mapping[str, Any], stops: Sequence[int] = ()) -> ModelFiles:
+    def gather(
+        cls, model: Model, record: Mapping[str, Any], stops: Sequence[int] = (), trained: Tensors | None = None
+    ) -> ModelFiles:
         """Every process calls this. The weights must not change before `write`."""
-        is_adapter = model.engine.model is not model.engine.inner
-        return cls(model, record, stops, _witness(model, record["scorer"]), _gathered_state(model, is_adapter))
+        return cls(model, record, stops, _witness(model, record["scorer"]), _state_to_save(model.engine, trained))
 
     def write(self, draft: Path, final: Path, arrays: Mapping[str, NDArray[Any]] | None = None) -> None:
         """Write into the folder `draft`, which is going to be renamed to `final`. Only the first process calls this."""
@@ -144,7 +154,7 @@ class ModelFiles:
         is_adapter = engine.model is not engine.inner
         others = {file.name for file in draft.iterdir()}  # a checkpoint's training state
 
-        settings: dict[str, Any] = {"state_dict": self.gathered}
+        settings: dict[str, Any] = {"state_dict": self.state}
         if is_adapter:
             settings["save_embedding_layers"] = adapter_needs_embeddings(engine.model, pretrained)
         with quietly():
@@ -184,7 +194,8 @@ def save_model(
 
     with staged_model(folder) as draft:
         files.write(draft, folder, arrays)
-        hardware = _room_to_reload(model, was_sharded=files.gathered is not None)
+        del files  # with its copy of the weights
+        hardware = _room_to_reload(model)
         found = reload_and_compare(
             draft, hardware, trust_remote_code=pretrained.trust_remote_code, tokenizer=pretrained.tokenizer
         )

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rmkit.app.failures import as_run_error
 from rmkit.errors import InputError, RunError
+from rmkit.heap import imported
 from rmkit.options import online, policy_checks, reward_checks, reward_training, tools, training
 from rmkit.options.audit import AuditOptions
 from rmkit.options.base import Options
@@ -20,17 +19,6 @@ from rmkit.options.inspect import InspectOptions
 from rmkit.options.sample import SampleOptions
 from rmkit.options.serve import ServeOptions
 from rmkit.results.record import Run
-
-
-def _import_quickly(module: str) -> ModuleType:
-    """torch and transformers make many lasting objects. Collecting among them takes a seventh of the import."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return import_module(module)
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -50,9 +38,9 @@ class Command:
             if self.on_bad_options:
                 self.on_bad_options(given, error)
             raise
-        module = "rmkit.commands." + self.name.replace("-", "_")
         try:
-            run = _import_quickly(module).main(options)
+            with imported("rmkit.commands." + self.name.replace("-", "_")) as module:
+                run = module.main(options)
         except (InputError, RunError, KeyboardInterrupt):
             raise
         except BaseException as error:  # a stray sys.exit(0) must not pass for success

@@ -43,7 +43,7 @@ from rmkit.training.loop import Loop
 from rmkit.training.plan import Plan
 from rmkit.training.tasks.base import EvaluatedTask, Task
 from rmkit.training.trackers import Trackers, check_installed
-from rmkit.training.weights import WEIGHTS_CHANGED
+from rmkit.training.weights import WEIGHTS_CHANGED, Tensors
 
 HIGH_LORA_RATE = 5e-3
 HIGH_FULL_RATE = 5e-4
@@ -246,8 +246,9 @@ class TrainingRun:
             record["trained_against"] = [asdict(reward) for reward in self.trained_against]
         return record
 
-    def _checkpoint_model(self, task: Task) -> WriteModel:
-        files = ModelFiles.gather(self.model, self._model_record() | task.model_notes(), self._description.stops)
+    def _checkpoint_model(self, task: Task, weights: Tensors) -> WriteModel:
+        record = self._model_record() | task.model_notes()
+        files = ModelFiles.gather(self.model, record, self._description.stops, weights)
         return partial(files.write, arrays=self._description.arrays)
 
     def start_reference(self) -> Engine:

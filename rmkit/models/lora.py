@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 import peft
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -101,6 +103,22 @@ def _tower_pattern(model: Network, towers: Towers) -> str | None:
     return rf"({'|'.join(map(re.escape, outermost))})(\..*)?"
 
 
+def with_adapter(model: Network, config: peft.PeftConfig, **arguments: Any) -> Network:
+    """`peft.get_peft_model`, on one thread if the model is on a GPU.
+
+    It draws and casts hundreds of small matrices on the CPU. On a busy machine, waking all of torch's threads for
+    each takes several times as long as the work.
+    """
+    if model.device.type == "cpu":
+        return peft.get_peft_model(model, config, **arguments)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return peft.get_peft_model(model, config, **arguments)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def add_adapter(model: Network, pretrained: Pretrained, tuning: Tuning, task: str) -> Network:
     """The peft model. A score head trains in full, and so do the rows of untrained tokens."""
     towers = Towers.of(model, pretrained.config)
@@ -125,7 +143,7 @@ def add_adapter(model: Network, pretrained: Pretrained, tuning: Tuning, task: st
     try:
         with quietly():
             _match_targets(config, model, towers, linears)
-            return peft.get_peft_model(model, config, revision=pretrained.commit)
+            return with_adapter(model, config, revision=pretrained.commit)
     except InputError:
         raise
     except ValueError as error:

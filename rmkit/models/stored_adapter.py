@@ -11,6 +11,7 @@ from rmkit.errors import InputError
 from rmkit.models.base_model import needlessly_stored
 from rmkit.models.internals import Network, adapter_prefix, pattern_value
 from rmkit.models.library_errors import loading
+from rmkit.models.lora import with_adapter
 from rmkit.models.names import in_head, matches, without_wrappers
 from rmkit.models.pretrained import Pretrained
 from rmkit.models.token_rows import embedding_tables
@@ -140,7 +141,7 @@ class StoredAdapter:
         path = self._pretrained.path
         self._fit_config(task, trainable)
         with loading(path):
-            model = peft.get_peft_model(self._model, self._config)
+            model = with_adapter(self._model, self._config)
             for name, parameter in model.named_parameters():
                 if name in self._towers:
                     parameter.requires_grad_(False)

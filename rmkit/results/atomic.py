@@ -20,14 +20,16 @@ OLDER_DRAFT = re.compile(
 )
 
 
-def _sync(path: Path) -> None:
+def sync(*paths: Path) -> None:
+    """Wait until these files or folders are on the disk."""
     if os.name != "posix":
         return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _draft_prefix(final: Path) -> str:
@@ -43,10 +45,9 @@ def staged(final: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=final.parent, prefix=_draft_prefix(final)) as scratch:
         draft = Path(scratch, final.name)
         yield draft
-        for path in (*draft.rglob("*"), draft):
-            _sync(path)
+        sync(*draft.rglob("*"), draft)
         draft.replace(final)
-        _sync(final.parent)
+        sync(final.parent)
 
 
 def remove_at_once(folder: Path) -> None:

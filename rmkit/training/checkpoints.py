@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from rmkit.console import log
 from rmkit.errors import InputError, RunError
-from rmkit.results.atomic import staged
+from rmkit.results.atomic import staged, sync
 from rmkit.results.files import write_json
 from rmkit.results.record import FORMAT
 from rmkit.results.safety import discard_checkpoint, own_checkpoints
@@ -107,12 +107,12 @@ class CheckpointWriter:
     folder: Path
     provenance: Json  # further keys of state.json, which say what the run started from
     keep: int = 2
-    model_files: Callable[[], WriteModel] | None = None  # makes each checkpoint a model that can be loaded, too
+    model_files: Callable[[Tensors], WriteModel] | None = None  # makes each checkpoint a model that can be loaded, too
 
-    def gather_model(self) -> WriteModel | None:
+    def gather_model(self, weights: Tensors) -> WriteModel | None:
         """With sharded layers this is a collective. It runs the model, which a failure may have made impossible."""
         try:
-            return self.model_files() if self.model_files else None
+            return self.model_files(weights) if self.model_files else None
         except Exception as error:
             log.warning(f"This checkpoint will serve for --resume, but not as --model: {error}")
             return None
@@ -163,5 +163,7 @@ def _write_manifest(folder: Path, training_state: list[str]) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     names = [file.relative_to(folder).as_posix() for file in files]
     with ThreadPoolExecutor() as pool:
+        syncing = pool.submit(sync, *files)  # the disk works while the processors hash
         hashes = dict(zip(names, pool.map(_sha256, files), strict=True))
+        syncing.result()
     write_json(folder / MANIFEST, {"format": FORMAT, "sha256": hashes, "training_state": training_state})

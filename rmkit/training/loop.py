@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from rmkit.data.example import digest
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.distributed.processes import World
 from rmkit.errors import RunError
+from rmkit.heap import frozen_heap
 from rmkit.options.training import Training
 from rmkit.results import findings
 from rmkit.results.result import Result
@@ -40,20 +40,6 @@ class _SafePoint:
     step: int
     task: TaskState
     loss_scale: float
-
-
-@contextmanager
-def _frozen_heap(on_gpu: bool) -> Iterator[None]:
-    """Keep the garbage collector off the libraries' long-lived objects: a pass over them stalls a GPU for a step."""
-    if not on_gpu:
-        yield
-        return
-    gc.collect()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 class Loop:
@@ -102,7 +88,9 @@ class Loop:
     def train(self) -> Result:
         """Run the remaining steps. The result holds the task's and the listeners' too."""
         self.world.gather(None)  # from here on, every process handles a failure in the same way
-        with defer_signals() as signals, _frozen_heap(self.engine.hardware.is_gpu), ExitStack() as stack:
+        with defer_signals() as signals, ExitStack() as stack:
+            if self.engine.hardware.is_gpu:  # a full collection would stall it for a step
+                stack.enter_context(frozen_heap())
             try:
                 with self.world.failing_together():
                     for listener in self.listeners:
@@ -232,7 +220,7 @@ class Loop:
             optimizer = replace(self.optimizer.state(), loss_scale=point.loss_scale)
         if not are_finite(self.engine, self.world):
             raise RunError("The weights have become non-finite, and were not saved. Lower --learning-rate.")
-        write_model = self.checkpoints.gather_model()
+        write_model = self.checkpoints.gather_model(weights)
         if is_main_process():
             tensors = {name: group for listener in self.listeners for name, group in listener.tensors().items()}
             history = self.history[: point.step]

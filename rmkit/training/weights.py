@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from rmkit.distributed.processes import World
-from rmkit.distributed.sharding import laid_out_like, local, whole
+from rmkit.distributed.sharding import is_sharded, laid_out_like, local, whole
 from rmkit.engine.base import Engine
 from rmkit.errors import InputError
 from rmkit.results.result import SelfCheck
 
 Tensors = dict[str, Tensor]
 WEIGHTS_CHANGED = "Weights changed"
+COPYING_THREADS = 8
 
 
 def copy_weights(engine: Engine) -> Tensors:
     """Whole copies on the CPU. With sharded layers this is a collective."""
-    return {name: whole(parameter) for name, parameter in engine.trainable.items()}
+    parameters = engine.trainable
+    if not engine.hardware.is_gpu or any(map(is_sharded, parameters.values())):
+        return {name: whole(parameter) for name, parameter in parameters.items()}
+    engine.hardware.synchronize()  # other threads do not share this one's stream
+    with ThreadPoolExecutor(COPYING_THREADS) as pool:  # most of a copy's time goes to first touching its memory
+        return dict(zip(parameters, pool.map(whole, parameters.values()), strict=True))
 
 
 @torch.no_grad()

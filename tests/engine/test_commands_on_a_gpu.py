@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from rmkit.errors import InputError
 from rmkit.results.record import Run
@@ -75,6 +76,16 @@ def test_two_processes_over_nccl_give_the_updates_of_one(run, world, tmp_path):
         assert two.summary["hardware"]["processes"] == 2
         tiny.assert_same_weights(two, one)
         tiny.assert_same_steps(two, one)
+
+
+def test_all_weights_are_saved_as_they_trained_and_stay_tied(run, world, tmp_path):
+    model = tiny.save(tmp_path / "tied", tie_word_embeddings=True)
+    finished = run("dpo", **training(world, "dpo") | {"model": model, "lora": False})
+    checkpoint = max((finished.path / "checkpoints").iterdir())
+    trained = load_file(checkpoint / "weights.safetensors")
+    assert "lm_head.weight" not in trained
+    for folder in (checkpoint, finished.path / "model"):
+        torch.testing.assert_close(load_file(folder / "model.safetensors"), trained, atol=0, rtol=0)
 
 
 def test_fp8_trains_an_adapter_and_refuses_what_it_cannot_run(run, world):
