@@ -80,9 +80,11 @@ RM_PEERS = ("trl", "trl-liger")
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 TABLE = {
     "hybrid-rm": Job("Qwen3.5-2B reward model", "train-rm", "qwen3.5-2b", "chat", 16, ("trl",), (4, 8, 16)),
-    "encoder-rm": Job("ModernBERT-large reward model", "train-rm", "modernbert", "chat", 64, ("trl",), (16, 32, 64)),
+    "encoder-rm": Job("ModernBERT-large reward model", "train-rm", "modernbert", "chat", 64, ("trl",), (8, 16, 32)),
     "gemma-dpo": Job("Gemma-3-1B DPO", "dpo", "gemma3-1b", "chat", 32, DPO_PEERS),
-    "moe-dpo": Job("Qwen3-MoE DPO, 6 layers", "dpo", "qwen3-moe", "chat", 32, DPO_PEERS, lora_targets=ATTENTION),
+    "moe-dpo": Job(
+        "Qwen3-MoE DPO, 6 layers", "dpo", "qwen3-moe", "chat", 32, DPO_PEERS, (4, 8, 16), lora_targets=ATTENTION
+    ),
     "llama-dpo": Job("Llama-1B DPO", "dpo", "llama-1b", "chat", 64, DPO_PEERS),
     "llama-rm-full": Job(
         "Llama-1B reward model, all weights", "train-rm", "llama-1b", "chat", 64, RM_PEERS, lora_targets=None
@@ -120,6 +122,7 @@ def _weights_given_up() -> Iterator[None]:
     """Leave the card's memory to the contestant whose turn it is. The matrices are random, so they are drawn again."""
     import torch
 
+    gc.unfreeze()  # rmkit's loop freezes the heap, which hides it from `get_objects`
     gc.collect()
     weights = [
         found
@@ -133,6 +136,7 @@ def _weights_given_up() -> Iterator[None]:
     for weight in weights:
         weight.untyped_storage().resize_(0)
     torch.cuda.empty_cache()
+    gc.freeze()  # for every contestant alike
     yield
     for weight, size in zip(weights, sizes, strict=True):
         if not weight.untyped_storage().nbytes():  # several may share one

@@ -145,7 +145,7 @@ def choose_delta_rule(heads: Heads, device: torch.device, dtype: torch.dtype) ->
     """
     if device.type != "cuda" or dtype == torch.float32 or wants_reference() or find_spec("fla") is None:
         return gated_delta_rule
-    log.info("Checking flash-linear-attention's kernels. They tune themselves the first time, which takes a while.")
+    log.info("Checking flash-linear-attention's kernels. They tune themselves the first time, which takes minutes.")
     try:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
