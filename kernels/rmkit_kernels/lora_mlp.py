@@ -16,7 +16,7 @@ from rmkit_kernels.backend import Kernel, Operation, ceil_div, dot_precision, ne
 from rmkit_kernels.gated_activation import Activation, cdf_and_density, gated_activation_reference
 from rmkit_kernels.lora import FrozenProducts
 
-MAX_RANK = 64  # of the gate's and the up projection's LoRAs together; beyond it the factors crowd the kernel
+MAX_RANK = 64  # of the gate's and the up projection's LoRAs together; larger factors overflow shared memory
 
 
 class Adapted(NamedTuple):
