@@ -97,8 +97,7 @@ class _UnitLowerInverse(Operation):
         return -(inverse.mT @ grad @ inverse.mT).tril(-1).float(), None
 
 
-def l2_normalised(x: Tensor, scale: float) -> Tensor:
-    """Each head's vector, at the length `scale`."""
+def _l2_normalised(x: Tensor, scale: float) -> Tensor:
     dim = x.shape[-1]
     weight = torch.full([dim], scale * dim**-0.5, device=x.device)
     _, normalised = add_rms_norm(x, None, weight, L2_NORM_EPS / dim)
@@ -128,8 +127,8 @@ def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: T
     """
     dtype = v.dtype
     chunks = _chunks(layout)
-    q = _ToChunks.run(l2_normalised(q, q.shape[-1] ** -0.5), chunks)
-    k = _ToChunks.run(l2_normalised(k, 1.0), chunks)
+    q = _ToChunks.run(_l2_normalised(q, q.shape[-1] ** -0.5), chunks)
+    k = _ToChunks.run(_l2_normalised(k, 1.0), chunks)
     v = _ToChunks.run(v, chunks)
     if q.shape[1] != v.shape[1]:
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
