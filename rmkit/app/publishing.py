@@ -95,7 +95,8 @@ def _state_to_save(engine: Engine, trained: Tensors | None) -> Tensors | None:
     `trained` is the result of `copy_weights`, if that is at hand.
     """
     is_adapter = engine.model is not engine.inner
-    if engine.settings.sharded_over is None and (is_adapter or not engine.hardware.is_gpu):
+    writes_all_from_gpu = not is_adapter and engine.hardware.is_gpu and is_main_process()
+    if engine.settings.sharded_over is None and not writes_all_from_gpu:
         return None
     copies = {id(engine.trainable[name]): copy for name, copy in (trained or copy_weights(engine)).items()}
     state = {}

@@ -106,8 +106,8 @@ def _tower_pattern(model: Network, towers: Towers) -> str | None:
 def with_adapter(model: Network, config: peft.PeftConfig, **arguments: Any) -> Network:
     """`peft.get_peft_model`, on one thread if the model is on a GPU.
 
-    It draws and casts hundreds of small matrices on the CPU. On a busy machine, waking all of torch's threads for
-    each takes several times as long as the work.
+    It draws and casts hundreds of small matrices on the CPU. They gain nothing from torch's other threads, which
+    a busy machine can be slow to wake.
     """
     if model.device.type == "cpu":
         return peft.get_peft_model(model, config, **arguments)
