@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import optimize, special, stats
+from scipy import optimize, special
 
 from rmkit.data.example import Example, digest
 from rmkit.data.remarks import brief_list
@@ -110,6 +110,8 @@ def _judge_annotators(pairs: Sequence[VotedPair]) -> Result:
     if not judged:
         return Result()
 
+    from scipy import stats  # slow to import, and most data has no votes
+
     counts = np.array([len(results) for results in judged.values()])
     agreed = np.array([sum(results) for results in judged.values()])
     typical = float(np.median(agreed / counts))
@@ -143,6 +145,7 @@ def accuracy_ceiling(for_label: NDArray[np.float64], against: NDArray[np.float64
 
     Each pair's true share is taken to come from a symmetric beta distribution, which is fitted to the counts.
     """
+    from scipy import stats  # slow to import, and most data has no votes
 
     def negative_log_likelihood(log_alpha: float) -> float:
         alpha = math.exp(log_alpha)
