@@ -19,6 +19,7 @@ from rmkit_kernels.experts import sum_rows
 from rmkit_kernels.four_bit import FEW_ROWS, FourBit, dequantise, four_bit_linear
 from rmkit_kernels.fp8 import quantise, quantised_gating
 from rmkit_kernels.gated_activation import gated_activation
+from rmkit_kernels.lora_mlp import MAX_RANK, Gating, Grad, lora_gating
 from rmkit_kernels.rms_norm import add_rms_norm
 from rmkit_kernels.rope import rope, rotation
 from rmkit_kernels.sampling import sample
@@ -58,6 +59,9 @@ def launch_everything(card: int, dtype: torch.dtype, dims: list[int]) -> None:
     dequantise.fast(matrix.codes, matrix)
     if card >= 80:
         four_bit_linear.fast(leaf(FEW_ROWS, 4096), matrix)
+        gating = Gating(leaf(2, MAX_RANK), leaf(2 * 8192, MAX_RANK), leaf(MAX_RANK, 8192), "silu")
+        for grad in (None, Grad(leaf(2, 8192), leaf(2, MAX_RANK))):
+            lora_gating.fast(leaf(2, 2 * 8192), gating, grad)
     if card >= 89 and dtype == torch.bfloat16:
         quantise.fast(leaf(2, 4096))
         for grad in (None, leaf(2, 14336)):
@@ -72,7 +76,7 @@ def launch_everything(card: int, dtype: torch.dtype, dims: list[int]) -> None:
         for window, softcap in ((0, 0.0), (4096, 50.0)):
             outputs.append(tree_attention.fast(q, k, v, causal, 0.1, window, softcap))
             decode_attention.fast(q, k, v, leaf(2, 16, 4, dim), rows, 0.1, window, softcap)
-        outputs.append(tree_attention.fast(q, k, v, both_ways, 0.1, 65))
+        outputs += [tree_attention.fast(q, k, v, both_ways, 0.1, window) for window in (0, 65)]
     torch.stack([output.sum() for output in outputs]).sum().backward()
 
 
@@ -94,6 +98,7 @@ def shared_memory(card: int, dtype: torch.dtype, dims: list[int]) -> dict[str, i
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch("rmkit_kernels.tree_attention.capability", return_value=divmod(card, 10)),
         mock.patch("rmkit_kernels.decode_attention.capability", return_value=divmod(card, 10)),
+        mock.patch("rmkit_kernels.lora_mlp.capability", return_value=divmod(card, 10)),
     ):
         launch_everything(card, dtype, dims)
     return needs

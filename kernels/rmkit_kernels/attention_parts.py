@@ -47,24 +47,38 @@ def load_rows(X, rows, stride, valid, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
 
 
 @triton.jit
+def load_block(X, first, stride, ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Consecutive rows that all exist. Only the first one's address is computed in 64 bits."""
+    column = tl.arange(0, BLOCK_D)[None, :]
+    cells = X + tl.cast(first, tl.int64) * stride + (tl.arange(0, ROWS)[:, None] * stride + column)
+    return tl.load(cells) if DIM == BLOCK_D else tl.load(cells, mask=column < DIM, other=0.0)
+
+
+@triton.jit
 def store_rows(X, values, rows, stride, valid, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
     column = tl.arange(0, BLOCK_D)[None, :]
     tl.store(X + rows.to(tl.int64)[:, None] * stride + column, values, mask=valid[:, None] & (column < DIM))
 
 
 @triton.jit
-def log2_scores(products, scale, SOFTCAP: tl.constexpr):
-    """Attention scores times log2(e), since the hardware's exponential is in base 2."""
+def scores_and_factor(products, scale, SOFTCAP: tl.constexpr):
+    """Two numbers whose product is the attention score times log2(e), since the hardware's exponential is in base 2.
+
+    They are kept apart so that the multiplication fuses with the subtraction that follows it.
+    """
+    factor = scale * 1.4426950408889634
     if SOFTCAP > 0:
-        return soft_cap(products * scale, SOFTCAP) * 1.4426950408889634
-    return products * (scale * 1.4426950408889634)
+        products = soft_cap(products * scale, SOFTCAP)
+        factor = 1.4426950408889634
+    return products, factor
 
 
 @triton.jit
-def softmax_step(scores, v, row_max, row_sum, accumulator, PRECISION: tl.constexpr):
-    """Fold one block of keys into an online softmax. `scores` are in base 2, and -inf where a key is not seen."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_max[:, None])
+def softmax_step(scores, factor, v, row_max, row_sum, accumulator, PRECISION: tl.constexpr):
+    """Fold one block of keys into an online softmax. `scores` are -inf where a key is not seen."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+    weights = tl.exp2(scores * factor - new_max[:, None])
     rescale = tl.exp2(row_max - new_max)
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
     accumulator = tl.dot(weights.to(v.dtype), v, accumulator * rescale[:, None], input_precision=PRECISION)
-    return new_max, row_sum * rescale + tl.sum(weights, 1), accumulator
+    return new_max, row_sum, accumulator

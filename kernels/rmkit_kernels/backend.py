@@ -38,9 +38,11 @@ __all__ = [
     "ceil_div",
     "dense_tokens",
     "dot_precision",
+    "log",
     "next_power_of_2",
     "tl",
     "triton",
+    "wants_reference",
 ]
 
 P = ParamSpec("P")
@@ -75,6 +77,11 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
+def wants_reference() -> bool:
+    """Whether the user has turned every fast kernel off."""
+    return os.environ.get("RMKIT_KERNELS") == "reference"
+
+
 class Kernel(Generic[P, R]):
     """One operation in two forms. The first argument is a tensor, and its device decides which form runs.
 
@@ -89,10 +96,9 @@ class Kernel(Generic[P, R]):
 
     def serves(self, tensor: Any) -> bool:
         """Whether the fast form would run on this tensor."""
-        wanted = os.environ.get("RMKIT_KERNELS")
-        if not HAS_TRITON or self._failed or wanted == "reference":
+        if not HAS_TRITON or self._failed or wants_reference():
             return False
-        if wanted == "triton":
+        if os.environ.get("RMKIT_KERNELS") == "triton":
             return True
         # Triton has no tensor-core product before Ampere, where PyTorch's own attention is faster.
         return tensor.is_cuda and not (self._needs_tensor_cores and capability(tensor.device) < (8, 0))

@@ -9,7 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rmkit_kernels.attention_parts import load_rows, log2_scores, masked_attention, softmax_step, store_rows, tiles
+from rmkit_kernels.attention_parts import (
+    load_rows,
+    masked_attention,
+    scores_and_factor,
+    softmax_step,
+    store_rows,
+    tiles,
+)
 from rmkit_kernels.backend import Kernel, capability, dense_tokens, dot_precision, next_power_of_2, tl, triton
 
 PAGE = 16  # tokens
@@ -124,9 +131,9 @@ def _decode_kernel(
                 key_position = tl.where(in_prompt, rank, prompt_length + own_index)
                 key_valid &= prompt_length + written - key_position < WINDOW
             seen = key_valid[None, :] & (in_prompt[None, :] | (owner[None, :] == sibling[:, None]))
-            scores = log2_scores(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, SOFTCAP)
+            scores, factor = scores_and_factor(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, SOFTCAP)
             scores = tl.where(seen, scores, float("-inf"))
-            row_max, row_sum, accumulator = softmax_step(scores, v, row_max, row_sum, accumulator, PRECISION)
+            row_max, row_sum, accumulator = softmax_step(scores, factor, v, row_max, row_sum, accumulator, PRECISION)
         out = accumulator / tl.where(valid, row_sum, 1.0)[:, None]
         store_rows(OUT + head[:, None] * DIM, out, row, KV_HEADS * GROUP * DIM, valid, DIM, BLOCK_D)
 

@@ -97,7 +97,8 @@ class _UnitLowerInverse(Operation):
         return -(inverse.mT @ grad @ inverse.mT).tril(-1).float(), None
 
 
-def _l2_normalised(x: Tensor, scale: float) -> Tensor:
+def l2_normalised(x: Tensor, scale: float) -> Tensor:
+    """Each head's vector, at the length `scale`."""
     dim = x.shape[-1]
     weight = torch.full([dim], scale * dim**-0.5, device=x.device)
     _, normalised = add_rms_norm(x, None, weight, L2_NORM_EPS / dim)
@@ -127,8 +128,8 @@ def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: T
     """
     dtype = v.dtype
     chunks = _chunks(layout)
-    q = _ToChunks.run(_l2_normalised(q, q.shape[-1] ** -0.5), chunks)
-    k = _ToChunks.run(_l2_normalised(k, 1.0), chunks)
+    q = _ToChunks.run(l2_normalised(q, q.shape[-1] ** -0.5), chunks)
+    k = _ToChunks.run(l2_normalised(k, 1.0), chunks)
     v = _ToChunks.run(v, chunks)
     if q.shape[1] != v.shape[1]:
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))

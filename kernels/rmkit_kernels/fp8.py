@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rmkit_kernels.backend import Kernel, Operation, dense_tokens, next_power_of_2, tl, triton
 from rmkit_kernels.gated_activation import Activation, cdf_and_density, gated_activation, gated_activation_reference
-from rmkit_kernels.lora import FrozenWeight
+from rmkit_kernels.lora import ExactProducts, FrozenWeight
 
 FP8 = torch.float8_e4m3fn
 ALIGNMENT = 16  # of both sides of a matrix that the tensor cores take
@@ -151,6 +151,18 @@ class Fp8Weight:
     def backward(self) -> Fp8Rows:
         """[in, out]: the tensor cores need the summed dimension last, and scales that are constant along it."""
         return quantise_reference(self.exact().T)
+
+    def output(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """See `FrozenProducts`."""
+        if not self.in_forward:
+            return ExactProducts(self.exact).output(x, onto)
+        y = scaled_product(quantise(x), self.forward, x.dtype)
+        return y if onto is None else onto.add_(y)
+
+    def input_grad(self, grad_y: Tensor, onto: Tensor | None = None) -> Tensor:
+        """See `FrozenProducts`."""
+        grad_x = scaled_product(quantise(grad_y), self.backward, grad_y.dtype)
+        return grad_x if onto is None else onto.add_(grad_x)
 
 
 def _forward(

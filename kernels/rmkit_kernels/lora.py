@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +12,26 @@ from rmkit_kernels.backend import Operation
 
 # Called again in backward, so that a dequantised 4-bit matrix is never kept.
 FrozenWeight = Callable[[], Tensor]
+
+
+class FrozenProducts(Protocol):
+    """A frozen linear layer's two products. Given `onto`, each adds its result to that tensor in place."""
+
+    def output(self, x: Tensor, onto: Tensor | None = None) -> Tensor: ...
+
+    def input_grad(self, grad_y: Tensor, onto: Tensor | None = None) -> Tensor: ...
+
+
+class ExactProducts(NamedTuple):
+    """`FrozenProducts` in the precision of the input."""
+
+    weight: FrozenWeight
+
+    def output(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        return x.mm(self.weight().t()) if onto is None else onto.addmm_(x, self.weight().t())
+
+    def input_grad(self, grad_y: Tensor, onto: Tensor | None = None) -> Tensor:
+        return grad_y.mm(self.weight()) if onto is None else onto.addmm_(grad_y, self.weight())
 
 
 def lora_linear_reference(x: Tensor, weight: FrozenWeight, a: Tensor | None, b: Tensor | None) -> Tensor:

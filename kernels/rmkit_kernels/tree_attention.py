@@ -1,7 +1,7 @@
 """Attention over a row of trees: each response sees its prompt and itself, and no key is copied.
 
 It is FlashAttention-2 with the visibility that `tree_layout` describes. Keys that one query sees are walked by rank:
-first its trunk, then its own branch.
+first its trunk, then its own branch. Blocks in which every query sees every key have a loop of their own, with no mask.
 """
 
 from __future__ import annotations
@@ -12,18 +12,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rmkit_kernels.attention_parts import load_rows, log2_scores, masked_attention, softmax_step, store_rows, tiles
+from rmkit_kernels.attention_parts import (
+    load_block,
+    load_rows,
+    masked_attention,
+    scores_and_factor,
+    softmax_step,
+    store_rows,
+    tiles,
+)
 from rmkit_kernels.backend import Kernel, Operation, capability, ceil_div, dense_tokens, dot_precision, tl, triton
 from rmkit_kernels.tree_layout import TreeLayout
 
 CPU_QUERIES = 192  # at a time, each run with only the keys up to its end: SDPA computes whatever a mask hides
 MAX_PACKED_HEADS = 4  # query heads that share a block, and so their loads of keys
 
+# For activation checkpointing. A call leaves its results in an empty memo, and the call that repeats it takes them out.
+Memo = list[tuple[Tensor, Tensor]]
+
 
 def tree_attention_reference(
-    q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, scale: float, window: int = 0, softcap: float = 0.0
-) -> Tensor:
-    """[tokens, heads, head_dim] in and out, a tree at a time. A window or softcap of 0 means none."""
+    q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, scale: float, window: int = 0, softcap: float = 0.0,
+    memo: Memo | None = None,
+) -> Tensor:  # fmt: skip
+    """[tokens, heads, head_dim] in and out, a tree at a time. A window or softcap of 0 means none. It uses no memo."""
     by_tree = [x.transpose(0, 1)[None].split(layout.sizes, 2) for x in (q, k, v)]
     run_length = CPU_QUERIES if q.is_cpu and layout.causal else len(q)
     outputs = []
@@ -40,7 +52,7 @@ def tree_attention_reference(
 @triton.jit
 def _through_softcap(grad_scores, scores, SOFTCAP: tl.constexpr):
     if SOFTCAP > 0:
-        tanh = scores * (0.6931471805599453 / SOFTCAP)  # the scores are in base 2
+        tanh = scores * (1 / SOFTCAP)
         grad_scores *= 1 - tanh * tanh
     return grad_scores
 
@@ -85,9 +97,11 @@ def _query_kernel(
     start = tl.load(TABLE + 4 * aligned + first)
     position = shared + first - start
     one_path = tl.load(TABLE + aligned + first) >= end
-    # The block sees ranks [lowest, visible). Those below `unmasked` are seen by all of its queries.
+    # The block sees ranks [lowest, visible). All of its queries see some whole blocks at the start of the trunk, and
+    # some at the start of the branch. Those clear ones take the first ranks.
     lowest = 0
-    unmasked = 0
+    clear_trunk = 0
+    clear_branch = 0
     if CAUSAL:
         visible = shared + end - start
         if WINDOWED:
@@ -95,14 +109,16 @@ def _query_kernel(
             lowest = tl.maximum(earliest - window + 1, 0)
         else:
             one_tree = tl.load(TABLE + aligned + root) >= end
-            unmasked = tl.where(one_path, position, tl.where(one_tree, shared, 0)) // BLOCK_K * BLOCK_K
+            clear_trunk = tl.where(one_tree, shared, 0) // BLOCK_K * BLOCK_K
+            clear_branch = tl.where(one_path, first - start, 0) // BLOCK_K * BLOCK_K
     else:
         visible = tl.load(TABLE + aligned + end - 1) - start
         if WINDOWED:
             lowest = tl.maximum(position - window + 1, 0)
             visible = tl.minimum(visible, end - start + window - 1)
         else:
-            unmasked = tl.where(one_path, visible, 0) // BLOCK_K * BLOCK_K
+            clear_branch = tl.where(one_path, visible, 0) // BLOCK_K * BLOCK_K
+    clear = clear_trunk + clear_branch
 
     statistic = head.to(tl.int64) * aligned + queries
     columns = head[:, None] * DIM
@@ -120,13 +136,18 @@ def _query_kernel(
         lse = tl.load(LSE + statistic, mask=valid, other=0.0)
 
     for masked in tl.static_range(WINDOWED, 2):  # unrolled into a loop without masks and a loop with them
-        for offset in range(lowest + unmasked if masked else 0, visible if masked else unmasked, BLOCK_K):
-            rank = offset + tl.arange(0, BLOCK_K)
-            keys = tl.where(rank < shared, root + rank, start + rank - shared)
-            key_valid = rank < visible
-            k = load_rows(K, keys, k_stride, key_valid, DIM, BLOCK_D)
-            v = load_rows(V, keys, v_stride, key_valid, DIM, BLOCK_D)
-            scores = log2_scores(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, SOFTCAP)
+        for offset in range(lowest + clear if masked else 0, visible if masked else clear, BLOCK_K):
+            if masked:
+                rank = offset + tl.arange(0, BLOCK_K)
+                keys = tl.where(rank - clear_branch < shared, root + rank - clear_branch, start + rank - shared)
+                key_valid = rank < visible
+                k = load_rows(K, keys, k_stride, key_valid, DIM, BLOCK_D)
+                v = load_rows(V, keys, v_stride, key_valid, DIM, BLOCK_D)
+            else:
+                first_key = offset + tl.where(offset < clear_trunk, root, start - clear_trunk)
+                k = load_block(K, first_key, k_stride, BLOCK_K, DIM, BLOCK_D)
+                v = load_block(V, first_key, v_stride, BLOCK_K, DIM, BLOCK_D)
+            scores, factor = scores_and_factor(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, SOFTCAP)
             seen_scores = scores
             if masked:
                 seen = _sees(
@@ -134,12 +155,14 @@ def _query_kernel(
                 )
                 seen_scores = tl.where(seen, scores, float("-inf"))
             if BACKWARD:
-                weights = tl.exp2(seen_scores - lse[:, None])
+                weights = tl.exp2(seen_scores * factor - lse[:, None])
                 grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=PRECISION)
                 grad_scores = _through_softcap(weights * (grad_weights - delta[:, None]), scores, SOFTCAP)
                 accumulator = tl.dot(grad_scores.to(k.dtype), k, accumulator, input_precision=PRECISION)
             else:
-                row_max, row_sum, accumulator = softmax_step(seen_scores, v, row_max, row_sum, accumulator, PRECISION)
+                row_max, row_sum, accumulator = softmax_step(
+                    seen_scores, factor, v, row_max, row_sum, accumulator, PRECISION
+                )
 
     if BACKWARD:
         store_rows(GRAD_Q + columns, accumulator * scale, queries, HEADS * DIM, valid, DIM, BLOCK_D)
@@ -178,27 +201,50 @@ def _key_kernel(
             first_query = tl.maximum(first_query, first - window + 1)
             until = tl.minimum(until, keys + window)
     query_blocks = tl.cdiv(tl.max(until) - first_query, BLOCK_Q)
+    # Of those blocks of queries, `clear` in a row see every key. Under causal attention they follow the diagonal.
+    FIRST_CLEAR: tl.constexpr = (BLOCK_K + BLOCK_Q - 1) // BLOCK_Q if CAUSAL else 0
+    clear = 0
+    if not WINDOWED:
+        clear = tl.maximum((tl.min(until) - first_query) // BLOCK_Q - FIRST_CLEAR, 0)
+        if not CAUSAL:
+            clear = tl.where(tl.min(until) == tl.max(until), clear, 0)
 
     k = load_rows(K + kv_head * DIM, keys, k_stride, key_valid, DIM, BLOCK_D)
     v = load_rows(V + kv_head * DIM, keys, v_stride, key_valid, DIM, BLOCK_D)
     grad_k = tl.zeros([BLOCK_K, BLOCK_D], tl.float32)
     grad_v = tl.zeros([BLOCK_K, BLOCK_D], tl.float32)
-    for step in range(query_blocks * GROUP):
-        head = kv_head * GROUP + step % GROUP
-        queries = first_query + step // GROUP * BLOCK_Q + tl.arange(0, BLOCK_Q)
-        valid = queries < tokens
-        statistic = head.to(tl.int64) * aligned + queries
-        q = load_rows(Q + head * DIM, queries, q_stride, valid, DIM, BLOCK_D)
-        grad_out = load_rows(GRAD_OUT + head * DIM, queries, HEADS * DIM, valid, DIM, BLOCK_D)
-        scores = log2_scores(tl.dot(k, tl.trans(q), input_precision=PRECISION), scale, SOFTCAP)
-        seen = _sees(TABLE, queries[None, :], keys[:, None], key_valid[:, None], tokens, window, WINDOWED, CAUSAL)
-        lse = tl.load(LSE + statistic, mask=valid, other=0.0)
-        weights = tl.where(seen, tl.exp2(scores - lse[None, :]), 0.0)
-        grad_v = tl.dot(weights.to(v.dtype), grad_out, grad_v, input_precision=PRECISION)
-        delta = tl.load(DELTA + statistic, mask=valid, other=0.0)
-        grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)
-        grad_scores = _through_softcap(weights * (grad_weights - delta[None, :]), scores, SOFTCAP)
-        grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k, input_precision=PRECISION)
+    for masked in tl.static_range(WINDOWED, 2):
+        for step in range((query_blocks - clear if masked else clear) * GROUP):
+            head = kv_head * GROUP + step % GROUP
+            block = step // GROUP
+            block += tl.where(block < FIRST_CLEAR, 0, clear) if masked else FIRST_CLEAR
+            block_start = first_query + block * BLOCK_Q
+            if CAUSAL:
+                block_start = tl.multiple_of(block_start, 16)
+            queries = block_start + tl.arange(0, BLOCK_Q)
+            statistic = head.to(tl.int64) * aligned + queries
+            if masked:
+                valid = queries < tokens
+                lse = tl.load(LSE + statistic, mask=valid, other=0.0)
+                delta = tl.load(DELTA + statistic, mask=valid, other=0.0)
+                q = load_rows(Q + head * DIM, queries, q_stride, valid, DIM, BLOCK_D)
+                grad_out = load_rows(GRAD_OUT + head * DIM, queries, HEADS * DIM, valid, DIM, BLOCK_D)
+            else:
+                lse = tl.load(LSE + statistic)
+                delta = tl.load(DELTA + statistic)
+                q = load_block(Q + head * DIM, block_start, q_stride, BLOCK_Q, DIM, BLOCK_D)
+                grad_out = load_block(GRAD_OUT + head * DIM, block_start, HEADS * DIM, BLOCK_Q, DIM, BLOCK_D)
+            scores, factor = scores_and_factor(tl.dot(k, tl.trans(q), input_precision=PRECISION), scale, SOFTCAP)
+            weights = tl.exp2(scores * factor - lse[None, :])
+            if masked:
+                seen = _sees(
+                    TABLE, queries[None, :], keys[:, None], key_valid[:, None], tokens, window, WINDOWED, CAUSAL
+                )
+                weights = tl.where(seen, weights, 0.0)
+            grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)
+            grad_v = tl.dot(weights.to(v.dtype), grad_out, grad_v, input_precision=PRECISION)
+            grad_scores = _through_softcap(weights * (grad_weights - delta[None, :]), scores, SOFTCAP)
+            grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k, input_precision=PRECISION)
     store_rows(GRAD_K + kv_head * DIM, grad_k * scale, keys, KV_HEADS * DIM, key_valid, DIM, BLOCK_D)
     store_rows(GRAD_V + kv_head * DIM, grad_v, keys, KV_HEADS * DIM, key_valid, DIM, BLOCK_D)
 
@@ -218,9 +264,10 @@ class Launches(NamedTuple):
     grad_keys: Launch
 
 
-# By head size, in 16 bits: the fastest of a sweep on an H200. They need more shared memory than other cards have.
+# By head size, in 16 bits: the fastest of a sweep on Hopper cards. Some need more shared memory than other cards have.
 HOPPER_LAUNCHES = {
-    128: Launches(Launch(64, 64, 4, 1), Launch(128, 64, 8, 3), Launch(64, 64, 4, 2)),
+    64: Launches(Launch(64, 32, 4, 3), Launch(64, 32, 4, 3), Launch(32, 64, 4, 3)),
+    128: Launches(Launch(64, 32, 4, 3), Launch(64, 32, 4, 3), Launch(32, 64, 4, 3)),
     256: Launches(Launch(64, 32, 4, 2), Launch(128, 32, 8, 2), Launch(64, 32, 8, 2)),
 }
 
@@ -248,8 +295,9 @@ def _launch_query_kernel(q: Tensor, k: Tensor, tensors: tuple[Tensor | None, ...
 class _TreeAttention(Operation):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, scale: float, window: int, softcap: float
-    ) -> Tensor:
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, scale: float, window: int, softcap: float,
+        memo: Memo | None,
+    ) -> Tensor:  # fmt: skip
         tokens, heads, dim = q.shape
         ctx.launches = launches(q)
         ctx.arguments = (  # from TABLE to BLOCK_D, which the two kernels have in common
@@ -257,9 +305,14 @@ class _TreeAttention(Operation):
             heads, heads // k.shape[1], dim, window > 0, layout.causal, softcap, dot_precision(q.dtype),
             tiles(dim, q.element_size()).dim,
         )  # fmt: skip
-        out = q.new_empty(q.shape)
-        lse = q.new_empty(heads, layout.table.shape[1], dtype=torch.float32)
-        _launch_query_kernel(q, k, (v, out, lse, None, None, None), ctx, backward=False)
+        if memo:
+            out, lse = memo.pop()
+        else:
+            out = q.new_empty(q.shape)
+            lse = q.new_empty(heads, layout.table.shape[1], dtype=torch.float32)
+            _launch_query_kernel(q, k, (v, out, lse, None, None, None), ctx, backward=False)
+            if memo is not None:
+                memo.append((out.detach(), lse))  # with its graph, which leads back to the memo, it would be a cycle
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
@@ -275,13 +328,14 @@ class _TreeAttention(Operation):
             q, k, v, lse, grad_out, grad_k, grad_v, delta, *ctx.arguments, launch.queries, launch.keys,
             num_warps=launch.warps, num_stages=launch.stages,
         )  # fmt: skip
-        return grad_q, grad_k, grad_v, None, None, None, None
+        return grad_q, grad_k, grad_v, None, None, None, None, None
 
 
 def _tree_attention(
-    q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, scale: float, window: int = 0, softcap: float = 0.0
-) -> Tensor:
-    return _TreeAttention.run(dense_tokens(q), dense_tokens(k), dense_tokens(v), layout, scale, window, softcap)
+    q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, scale: float, window: int = 0, softcap: float = 0.0,
+    memo: Memo | None = None,
+) -> Tensor:  # fmt: skip
+    return _TreeAttention.run(dense_tokens(q), dense_tokens(k), dense_tokens(v), layout, scale, window, softcap, memo)
 
 
 tree_attention = Kernel(_tree_attention, tree_attention_reference, tensor_cores=True)

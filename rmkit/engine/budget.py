@@ -26,8 +26,9 @@ def activations_per_token(config: PreTrainedConfig, factor: float, checkpointing
     layers = config.num_hidden_layers
     mlp_width = getattr(config, "intermediate_size", None) or 4 * width
     per_layer = factor * (8 * width + 3 * mlp_width)
-    if checkpointing:
-        return 2 * (per_layer + layers * width)
+    if checkpointing:  # each layer keeps its input and its attention's output
+        attention_width = (getattr(config, "head_dim", None) or 0) * getattr(config, "num_attention_heads", 0)
+        return 2 * per_layer + layers * (width + max(width, attention_width))
     return per_layer * layers
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from rmkit.data.tree import Tree
 from rmkit.engine.base import upload
-from rmkit_kernels.tree_attention import tree_attention
+from rmkit_kernels.tree_attention import Memo, tree_attention
 from rmkit_kernels.tree_layout import TreeLayout, TreeShape
 
 
@@ -59,6 +60,18 @@ def row_of(
         return tree_attention(q, k, v, layout, scale, window, softcap)
 
     return Row(upload(ids, device).long(), layout.positions, attend, kept, layout)
+
+
+def attending_once(row: Row) -> Row:
+    """For activation checkpointing: a layer that is recomputed gets the attention outputs of its first run."""
+    layout = row.layout
+    assert layout is not None  # a decoding step has no backward
+    memos: dict[int, Memo] = defaultdict(list)
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float) -> Tensor:
+        return tree_attention(q, k, v, layout, scale, window, softcap, memos[layer])
+
+    return replace(row, attend=attend)
 
 
 def path_places(trees: Sequence[Tree]) -> list[NDArray[np.intp]]:

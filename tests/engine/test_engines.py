@@ -1,6 +1,7 @@
 """The engines against stock transformers, one unpadded sequence at a time."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import peft
@@ -18,6 +19,7 @@ from rmkit.errors import InputError
 from rmkit.generation.generators import generator_for
 from rmkit.generation.samples import Sampling
 from rmkit.hardware import Hardware
+from rmkit_kernels import tree_attention
 from rmkit_kernels.four_bit import FourBit
 from tests.engine.plain import (
     CASES,
@@ -194,6 +196,22 @@ def test_the_swap_nests_belongs_to_one_instance_and_survives_an_exception(name, 
     torch.testing.assert_close(policy, moved, atol=1e-4, rtol=1e-5)
     assert torch.equal(plain_logps(model, forest()), moved)
     assert not torch.allclose(reference, moved)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are compiled here")
+def test_checkpointing_repeats_no_attention_on_interpreted_kernels(monkeypatch):
+    pytest.importorskip("triton")
+    model, trees = with_lora(build("qwen3")), forest(shapes=[(6, (3, 2))])
+    want = gradient(model, plain_logps(model, trees))
+    engine = choose_engine(model, CPU, settings=EngineSettings(checkpointing=True))
+    monkeypatch.setenv("RMKIT_KERNELS", "triton")
+    launch = mock.Mock(wraps=tree_attention._launch_query_kernel)
+    monkeypatch.setattr(tree_attention, "_launch_query_kernel", launch)
+    with engine.forward("train"):
+        torch.testing.assert_close(gradient(model, engine.logps(trees).sum(1)), want, atol=1e-4, rtol=1e-4)
+    layers = model.config.num_hidden_layers
+    assert [call.kwargs["backward"] for call in launch.call_args_list] == [False] * layers + [True] * layers
 
 
 @pytest.mark.slow

@@ -1,8 +1,11 @@
 """Which forwards run in fp8. A CPU gives the same rounding without 8-bit arithmetic."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from rmkit.engine.fused import projections
 from rmkit.engine.selection import choose_engine
 from rmkit.engine.settings import EngineSettings
 from rmkit.errors import InputError
@@ -13,7 +16,9 @@ FP8 = EngineSettings(fp8=True)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_policys_log_probs_are_untouched_and_its_gradient_is_close(checkpointing):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_policys_log_probs_are_untouched_and_its_gradient_is_close(monkeypatch, checkpointing, as_on_a_gpu):
+    monkeypatch.setattr(projections, "lora_gating", SimpleNamespace(serves=lambda x: as_on_a_gpu))
     model = with_lora(build(initializer_range=0.05))
     results = []
     for fp8 in (False, True):

@@ -12,10 +12,12 @@ from rmkit_kernels.decode_attention import PAGE, DecodeRows, decode_attention
 from rmkit_kernels.experts import sum_rows
 from rmkit_kernels.four_bit import FourBit, dequantise, four_bit_linear
 from rmkit_kernels.gated_activation import gated_activation
-from rmkit_kernels.lora import lora_linear, lora_linear_reference
+from rmkit_kernels.lora import ExactProducts, lora_linear, lora_linear_reference
+from rmkit_kernels.lora_mlp import Adapted, lora_mlp
 from rmkit_kernels.rms_norm import add_rms_norm
 from rmkit_kernels.rope import rope, rotation
 from rmkit_kernels.sampling import cutoff, sample
+from rmkit_kernels.trained_linear import joined_copy, trained_linear
 from rmkit_kernels.tree_attention import tree_attention
 from rmkit_kernels.tree_conv import tree_conv_silu
 from rmkit_kernels.tree_layout import TreeLayout
@@ -105,6 +107,44 @@ def test_lora(draw):
     assert_same_function(call(lora_linear), call(lora_linear_reference), draw(9, 24), draw(4, 24), draw(40, 4))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["triton", "reference"])
+@pytest.mark.parametrize(
+    ("tokens", "width", "rank", "down_rank", "activation"),
+    [(70, 100, 6, 3, "silu"), (3, 1100, 32, 16, "gelu_tanh")]
+    + [
+        pytest.param(*large, marks=pytest.mark.gpu)
+        for large in [(700, 8192, 32, 16, "silu"), (300, 2624, 16, 16, "gelu"), (300, 6912, 64, 32, "gelu_tanh")]
+    ],
+)
+def test_an_mlp_with_loras(draw, monkeypatch, kernels, tokens, width, rank, down_rank, activation):
+    monkeypatch.setenv("RMKIT_KERNELS", kernels)
+    gate_up, down = draw(2 * width, 24) / 5, draw(24, width) / width**0.5
+
+    def fused(x, a, b, down_a, down_b):
+        first = Adapted(ExactProducts(lambda: gate_up), a, b)
+        return lora_mlp(x, first, Adapted(ExactProducts(lambda: down), down_a, down_b), activation)
+
+    def merged(x, a, b, down_a, down_b):
+        return gated_activation.reference(x @ (gate_up + b @ a).T, activation) @ (down + down_b @ down_a).T
+
+    factors = [draw(rank, 24) / 5, draw(2 * width, rank) / 5, draw(down_rank, width) / 30, draw(24, down_rank) / 5]
+    assert_same_function(fused, merged, draw(tokens, 24), *factors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_that_train_get_unrounded_gradients(dtype):
+    x = torch.randn(50, 24, device="cuda", dtype=dtype, requires_grad=True)
+    grad_y = torch.randn(50, 56, device="cuda", dtype=dtype)
+    weights = [torch.randn(rows, 24, device="cuda", requires_grad=True) for rows in (40, 16)]
+    y = trained_linear(x, joined_copy(weights, dtype), weights)
+    grad_x, *grads = torch.autograd.grad(y, [x, *weights], grad_y)
+    assert_close(y, x.float() @ torch.cat(weights).T, dtype)
+    assert_close(grad_x, grad_y.float() @ torch.cat(weights), dtype)
+    assert_close(torch.cat(grads), grad_y.float().T @ x.float(), torch.float32)
+
+
 @pytest.mark.parametrize(("kind", "run", "rows"), [("nf4", 64, 5), ("fp4", 128, 40)])
 def test_four_bit_weights_are_those_of_bitsandbytes(draw, kind, run, rows):
     bnb = pytest.importorskip("bitsandbytes.functional")
@@ -154,6 +194,29 @@ def test_tree_attention(draw, heads, kv_heads, dim, window, softcap):
         return function(*qkv.split([heads, kv_heads, kv_heads], 1), layout, dim**-0.5, window, softcap)
 
     check(tree_attention, call, draw(sum(layout.sizes), heads + 2 * kv_heads, dim))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"),
+    [(1, 1, 16)] + [pytest.param(*wide, marks=pytest.mark.gpu) for wide in [(8, 2, 64), (8, 2, 128), (4, 1, 256)]],
+)
+def test_attention_where_trunks_and_branches_hold_whole_blocks(draw, heads, kv_heads, dim):
+    layout = TreeLayout.of([(5, [2]), (140, [200, 70])], draw.device)
+
+    def call(function, qkv):
+        return function(*qkv.split([heads, kv_heads, kv_heads], 1), layout, dim**-0.5)
+
+    check(tree_attention, call, draw(sum(layout.sizes), heads + 2 * kv_heads, dim))
+
+
+def test_a_repeated_attention_takes_its_outputs_from_the_memo(draw):
+    layout = TreeLayout.of([(5, [2, 3])], draw.device)
+    q, k, v = draw(3, 10, 1, 16)
+    memo = []
+    first = tree_attention.fast(q, k, v, layout, 0.25, memo=memo)
+    assert torch.equal(tree_attention.fast(q, k, -v, layout, 0.25, memo=memo), first)
+    assert torch.equal(tree_attention.fast(q, k, -v, layout, 0.25, memo=memo), -first)
 
 
 @pytest.mark.slow

@@ -37,6 +37,10 @@ class Stream(NamedTuple):
     residual: Tensor
     pending: Tensor | None = None
 
+    def total(self) -> Tensor:
+        """With the addition made now."""
+        return self.residual if self.pending is None else self.residual + self.pending
+
 
 @dataclass(frozen=True)
 class Layer:

@@ -16,7 +16,9 @@ from rmkit.models.internals import LoraFactors
 from rmkit_kernels.four_bit import FEW_ROWS, FourBit, four_bit_linear
 from rmkit_kernels.fp8 import ALIGNMENT, Fp8Weight, fp8_linear, fp8_mlp
 from rmkit_kernels.gated_activation import Activation, gated_activation
-from rmkit_kernels.lora import FrozenWeight, lora_linear
+from rmkit_kernels.lora import ExactProducts, FrozenWeight, lora_linear
+from rmkit_kernels.lora_mlp import MAX_RANK, Adapted, lora_gating, lora_mlp
+from rmkit_kernels.trained_linear import joined_copy, trained_linear
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,21 @@ class FusedLinear:
     lora_b: Tensor | None = None  # [out, rank], with LoRA's scaling in it
     decoding: bool = False
     fp8: Fp8Weight | None = None  # used in place of `weight`
+    masters: Sequence[Tensor] = ()  # the fp32 weights that train, where `weight` is a copy of them without a graph
+
+    @property
+    def adapted(self) -> Adapted | None:
+        """The layer as `lora_mlp` takes it, or None if that cannot run it."""
+        if self.lora_a is None or self.lora_b is None or isinstance(self.weight, Tensor):
+            return None
+        if self.decoding or self.bias is not None or len(self.lora_a) > MAX_RANK:
+            return None
+        return Adapted(self.fp8 or ExactProducts(self.weight), self.lora_a, self.lora_b)
 
     def __call__(self, x: Tensor) -> Tensor:
         if isinstance(self.weight, Tensor):
+            if self.masters:
+                return trained_linear(x, self.weight, self.masters)
             return F.linear(x, self.weight, self.bias)
         if self.fp8 is not None:
             y = fp8_linear(x, self.fp8, self.lora_a, self.lora_b)
@@ -46,6 +60,10 @@ class FusedLinear:
 
 def gated_mlp(x: Tensor, gate_up: FusedLinear, down: FusedLinear, activation: Activation) -> Tensor:
     """SwiGLU or GeGLU between two fused linears."""
+    adapted_gate_up = gate_up.adapted
+    adapted_down = down.adapted
+    if adapted_gate_up and adapted_down and lora_gating.serves(x):
+        return lora_mlp(x, adapted_gate_up, adapted_down, activation)
     if gate_up.fp8 is None or down.fp8 is None or gate_up.bias is not None or down.bias is not None:
         return down(gated_activation(gate_up(x), activation))
     return fp8_mlp(x, (gate_up.fp8, gate_up.lora_a, gate_up.lora_b), (down.fp8, down.lora_a, down.lora_b), activation)
@@ -117,16 +135,25 @@ class Projection:
         fused = []
         for index, parts in enumerate(self._linears):
             weight: Tensor | FrozenWeight
+            masters = []
             if self._frozen:
                 weight = self._frozen[index]
+            elif self._has_masters(parts[0]):
+                masters = [linear.weight for linear in parts]
+                weight = joined_copy(masters, self._dtype)
             else:
                 weight = concatenated([linear.weight for linear in parts], self._dtype)
             bias = None
             if parts[0].bias is not None:
                 bias = concatenated([linear.bias for linear in parts], self._dtype)
             fp8 = self._fp8[index] if in_fp8 and self.has_fp8 else None
-            fused.append(FusedLinear(weight, bias, lora_a[index], lora_b[index], fp8=fp8))
+            fused.append(FusedLinear(weight, bias, lora_a[index], lora_b[index], fp8=fp8, masters=masters))
         return fused
+
+    def _has_masters(self, linear: nn.Linear) -> bool:
+        """Whether `trained_linear` can run a layer whose weight trains."""
+        is_wider = linear.weight.dtype == torch.float32 and self._dtype != torch.float32
+        return is_wider and linear.weight.is_cuda and linear.bias is None
 
     def _stacked_factors(self) -> tuple[Tensor, Tensor]:
         """A [layers, total rank, in], and the block-diagonal B [layers, out, total rank]."""

@@ -13,7 +13,7 @@ from rmkit.engine.base import Engine, Unsupported
 from rmkit.engine.fused.family import Family, Layer, Stream
 from rmkit.engine.fused.projections import FusedLinear, Projection
 from rmkit.engine.fused.registry import known_families
-from rmkit.engine.row import Row
+from rmkit.engine.row import Row, attending_once
 
 LayerLinears = list[dict[str, FusedLinear]]  # each layer's fused linears, by name
 
@@ -85,14 +85,18 @@ class LayerStack:
         family = self._family
         rotations = family.rotations(row.positions)
         stream = Stream(family.embed(row.ids))
+        checkpointing = self._checkpointing and torch.is_grad_enabled()
+        if checkpointing:
+            row = attending_once(row)
         last = len(self._modules) - 1
         for index, module in enumerate(self._modules):
             layer = Layer(index, module, linears[index], rotations[index], row, row.keep if index == last else None)
-            if self._checkpointing and torch.is_grad_enabled():
-                stream = checkpoint(self._run_layer, layer, *stream, use_reentrant=False, preserve_rng_state=False)
+            if checkpointing:  # it keeps the layer's input, so that is one tensor and not two
+                x = stream.total()
+                stream = checkpoint(self._run_layer, layer, x, use_reentrant=False, preserve_rng_state=False)
             else:
                 stream = family.layer(layer, stream)
         return family.final_norm(stream)
 
-    def _run_layer(self, layer: Layer, residual: Tensor, pending: Tensor | None) -> Stream:
-        return self._family.layer(layer, Stream(residual, pending))
+    def _run_layer(self, layer: Layer, residual: Tensor) -> Stream:
+        return self._family.layer(layer, Stream(residual))

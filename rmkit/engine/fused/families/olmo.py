@@ -42,7 +42,7 @@ class Olmo2(Llama):
     activation_factor = 1.2
 
     def layer(self, layer: Layer, stream: Stream) -> Stream:
-        x = stream.residual if stream.pending is None else stream.residual + stream.pending
+        x = stream.total()
         x = layer.kept(x) + self.norm(layer.module.post_attention_layernorm, self.attention(layer, x))
         return Stream(x, self.norm(layer.module.post_feedforward_layernorm, self.mlp(layer, x)))
 

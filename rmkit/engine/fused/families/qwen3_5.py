@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from rmkit.engine.fused.families.llama import ATTENTION_JOINS, MLP_JOINS, Llama
 from rmkit.engine.fused.family import Joins, Layer
 from rmkit.models import internals
 from rmkit.models.internals import Network
-from rmkit_kernels.delta_rule import gated_delta_rule
+from rmkit_kernels.fla_delta_rule import Heads, choose_delta_rule
 from rmkit_kernels.rms_norm import add_rms_norm
 from rmkit_kernels.tree_conv import tree_conv_silu
 
@@ -32,6 +33,16 @@ class Qwen35(Llama):
     layer_types = frozenset({"full_attention", "linear_attention"})
     activation_factor = 2.5
     norm_offset = 1.0
+
+    def __init__(self, model: Network, dtype: torch.dtype) -> None:
+        super().__init__(model, dtype)
+        heads = Heads(
+            keys=self.config.linear_num_key_heads,
+            key_dim=self.config.linear_key_head_dim,
+            values=self.config.linear_num_value_heads,
+            value_dim=self.config.linear_value_head_dim,
+        )
+        self._delta_rule = choose_delta_rule(heads, model.device, dtype)
 
     def joins(self, module: Network) -> Joins:
         if not hasattr(module, "linear_attn"):
@@ -69,7 +80,7 @@ class Qwen35(Llama):
         k = k.unflatten(1, (-1, net.head_k_dim))
         v = v.unflatten(1, (-1, net.head_v_dim))
         log_decay = -net.A_log.float().exp() * F.softplus(decay_logits.float() + net.dt_bias)
-        output = gated_delta_rule(q, k, v, log_decay, write_logits.float().sigmoid(), layout)
+        output = self._delta_rule(q, k, v, log_decay, write_logits.float().sigmoid(), layout)
 
         _, normed = add_rms_norm(output, None, net.norm.weight, self.config.rms_norm_eps)  # this one has no offset
         return normed.flatten(1) * F.silu(gate)
