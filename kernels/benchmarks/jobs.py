@@ -75,45 +75,45 @@ class Job:
         return words
 
 
-DPO_PEERS = ("trl", "trl-liger", "unsloth")
-RM_PEERS = ("trl", "trl-liger")
+PEERS = ("trl", "trl-liger", "unsloth")
+ENCODER_PEERS = ("trl", "unsloth")  # Liger has no kernels for encoders
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 TABLE = {
-    "hybrid-rm": Job("Qwen3.5-2B reward model", "train-rm", "qwen3.5-2b", "chat", 16, ("trl",), (4, 8, 16)),
-    "encoder-rm": Job("ModernBERT-large reward model", "train-rm", "modernbert", "chat", 64, ("trl",), (8, 16, 32)),
-    "gemma-dpo": Job("Gemma-3-1B DPO", "dpo", "gemma3-1b", "chat", 32, DPO_PEERS),
+    "hybrid-rm": Job("Qwen3.5-2B reward model", "train-rm", "qwen3.5-2b", "chat", 16, PEERS, (4, 8, 16)),
+    "encoder-rm": Job("ModernBERT-large reward model", "train-rm", "modernbert", "chat", 64, ENCODER_PEERS),
+    "gemma-dpo": Job("Gemma-3-1B DPO", "dpo", "gemma3-1b", "chat", 32, PEERS),
     "moe-dpo": Job(
-        "Qwen3-MoE DPO, 6 layers", "dpo", "qwen3-moe", "chat", 32, DPO_PEERS, (4, 8, 16), lora_targets=ATTENTION
+        "Qwen3-MoE DPO, 6 layers", "dpo", "qwen3-moe", "chat", 32, PEERS, (4, 8, 16, 32), lora_targets=ATTENTION
     ),
-    "llama-dpo": Job("Llama-1B DPO", "dpo", "llama-1b", "chat", 64, DPO_PEERS),
+    "llama-dpo": Job("Llama-1B DPO", "dpo", "llama-1b", "chat", 64, PEERS),
     "llama-rm-full": Job(
-        "Llama-1B reward model, all weights", "train-rm", "llama-1b", "chat", 64, RM_PEERS, lora_targets=None
+        "Llama-1B reward model, all weights", "train-rm", "llama-1b", "chat", 64, PEERS, lora_targets=None
     ),
     "reasoning-dpo": Job(
-        "Qwen3-4B DPO, long reasoning", "dpo", "qwen3-4b", "reasoning", 8, DPO_PEERS[1:], (1, 2, 4), checkpointing=True
+        "Qwen3-4B DPO, long reasoning", "dpo", "qwen3-4b", "reasoning", 8, PEERS[1:], (1, 2, 4), checkpointing=True
     ),
     "online": Job(
         "Llama-1B online DPO", "online-dpo", "llama-1b", "tldr-prompts", 256, ("trl-static", "unsloth"), (64, 128, 256),
         new_tokens=53,
     ),
     "grpo": Job(
-        "Llama-1B GRPO, groups of 8", "grpo", "llama-1b", "tldr-prompts", 32, DPO_PEERS, (32, 64, 128),
+        "Llama-1B GRPO, groups of 8", "grpo", "llama-1b", "tldr-prompts", 32, PEERS, (32, 64, 128),
         new_tokens=53, samples=8,
     ),
     "gemma-online": Job("Gemma-3-1B online DPO", "online-dpo", "gemma3-1b", "chat-prompts", 32, new_tokens=128),
 }  # fmt: skip
 JOBS = TABLE | {
-    "tldr-rm": Job("Llama-1B reward model, TL;DR", "train-rm", "llama-1b", "tldr", 64, RM_PEERS, (8, 16, 32)),
-    "tldr-dpo": Job("Llama-1B DPO, TL;DR", "dpo", "llama-1b", "tldr", 64, DPO_PEERS, (8, 16, 32)),
+    "tldr-rm": Job("Llama-1B reward model, TL;DR", "train-rm", "llama-1b", "tldr", 64, PEERS, (8, 16, 32)),
+    "tldr-dpo": Job("Llama-1B DPO, TL;DR", "dpo", "llama-1b", "tldr", 64, PEERS, (8, 16, 32)),
     "score": Job("Llama-1B scoring, TL;DR", "score", "llama-1b", "tldr", 512, ("transformers",), (16, 64, 128)),
     "online-4bit": Job(
         "Llama-1B online DPO, 4-bit", "online-dpo", "llama-1b", "tldr-prompts", 32, ("unsloth",), (8, 16, 32),
         new_tokens=53, checkpointing=True, in_4bit=True,
     ),
-    "gemma2-dpo": Job("Gemma-2-2B DPO", "dpo", "gemma2-2b", "chat", 32, DPO_PEERS),
-    "olmo-dpo": Job("OLMo-2-1B DPO", "dpo", "olmo2-1b", "chat", 32, DPO_PEERS),
-    "phi-dpo": Job("Phi-3-mini DPO", "dpo", "phi3-mini", "chat", 32, DPO_PEERS),
-    "bert-rm": Job("BERT-large reward model", "train-rm", "bert", "chat", 64, ("trl",), (8, 16, 32)),
+    "gemma2-dpo": Job("Gemma-2-2B DPO", "dpo", "gemma2-2b", "chat", 32, PEERS),
+    "olmo-dpo": Job("OLMo-2-1B DPO", "dpo", "olmo2-1b", "chat", 32, PEERS),
+    "phi-dpo": Job("Phi-3-mini DPO", "dpo", "phi3-mini", "chat", 32, PEERS),
+    "bert-rm": Job("BERT-large reward model", "train-rm", "bert", "chat", 64, ENCODER_PEERS),
 }  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 python steps.py DIR [--unsloth-path PACKAGES] [--jobs JOB...] [--contestants NAME...]
 
 Models and data are written to DIR, as is each contestant's log. rmkit's time is its median step after the first. A
-peer's is its fastest step at the best of three micro-batch sizes.
+peer's is its fastest step at the best of at least three micro-batch sizes.
 """
 
 import argparse

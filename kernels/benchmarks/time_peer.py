@@ -10,7 +10,7 @@ from jobs import Entry
 
 ENTRY = Entry.from_command_line()
 if ENTRY.contestant == "unsloth":
-    from unsloth import FastLanguageModel  # it patches the libraries below, so it must come first
+    from unsloth import FastLanguageModel, FastModel  # it patches the libraries below, so it must come first
 
 import json
 import math
@@ -99,16 +99,29 @@ def load(auto: Any, name: str) -> Any:
     return auto.from_pretrained(ENTRY.folder / name, dtype=dtype, device_map="cuda" if has_gpu() else "cpu")
 
 
+def load_in_unsloth(lora: dict[str, Any]) -> tuple[Any, Any]:
+    path = str(ENTRY.folder / JOB.model)
+    loading = {"max_seq_length": 8192, "load_in_4bit": JOB.in_4bit}
+    checkpointing = {"use_gradient_checkpointing": "unsloth" if JOB.checkpointing else False}
+    loader = FastLanguageModel
+    if JOB.command == "train-rm":
+        loading["num_labels"] = 1
+        if JOB.shape != "llama-1b":  # its Llama code tells a classifier by itself
+            loader = FastModel
+            lora = lora | {"task_type": "SEQ_CLS", "target_modules": "all-linear"}
+    if JOB.lora_targets is None:
+        all_in_fp32 = {"full_finetuning": True, "float32_mixed_precision": True}
+        return FastModel.from_pretrained(path, **loading, **checkpointing, **all_in_fp32)
+    model, tokenizer = loader.from_pretrained(path, **loading)
+    return loader.get_peft_model(model, **checkpointing, **lora), tokenizer
+
+
 def load_trainable(tokenizer: Any) -> tuple[Any, Any]:
-    lora = {"r": 16, "lora_alpha": 32}
+    lora: dict[str, Any] = {"r": 16, "lora_alpha": 32}
     if JOB.lora_targets:
         lora["target_modules"] = list(JOB.lora_targets)
     if ENTRY.contestant == "unsloth":
-        model, tokenizer = FastLanguageModel.from_pretrained(
-            str(ENTRY.folder / JOB.model), max_seq_length=8192, load_in_4bit=JOB.in_4bit
-        )
-        checkpointing = "unsloth" if JOB.checkpointing else False
-        return FastLanguageModel.get_peft_model(model, use_gradient_checkpointing=checkpointing, **lora), tokenizer
+        return load_in_unsloth(lora)
     is_reward = JOB.command == "train-rm"
     auto = transformers.AutoModelForSequenceClassification if is_reward else transformers.AutoModelForCausalLM
     model = load(auto, JOB.model)
@@ -142,6 +155,7 @@ def build_trainer(tokenizer: Any) -> Any:
     }
     parts = {"model": model, "processing_class": tokenizer, "train_dataset": datasets.Dataset.from_list(read_rows())}
     if JOB.command == "train-rm":
+        settings["liger_kernel_config"] = {"fused_linear_cross_entropy": False}  # it needs a language model's head
         return RewardTrainer(args=RewardConfig(**settings), **parts)
     if JOB.command == "dpo":
         return DPOTrainer(args=DPOConfig(**settings), **parts)
