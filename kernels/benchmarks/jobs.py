@@ -76,11 +76,11 @@ class Job:
 
 
 PEERS = ("trl", "trl-liger", "unsloth")
-ENCODER_PEERS = ("trl", "unsloth")  # Liger has no kernels for encoders
+WITHOUT_LIGER = ("trl", "unsloth")  # Liger has no kernels for encoders, and refuses a Qwen3.5 classifier
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 TABLE = {
-    "hybrid-rm": Job("Qwen3.5-2B reward model", "train-rm", "qwen3.5-2b", "chat", 16, PEERS, (4, 8, 16)),
-    "encoder-rm": Job("ModernBERT-large reward model", "train-rm", "modernbert", "chat", 64, ENCODER_PEERS),
+    "hybrid-rm": Job("Qwen3.5-2B reward model", "train-rm", "qwen3.5-2b", "chat", 16, WITHOUT_LIGER, (4, 8, 16)),
+    "encoder-rm": Job("ModernBERT-large reward model", "train-rm", "modernbert", "chat", 64, WITHOUT_LIGER),
     "gemma-dpo": Job("Gemma-3-1B DPO", "dpo", "gemma3-1b", "chat", 32, PEERS),
     "moe-dpo": Job(
         "Qwen3-MoE DPO, 6 layers", "dpo", "qwen3-moe", "chat", 32, PEERS, (4, 8, 16, 32), lora_targets=ATTENTION
@@ -113,7 +113,7 @@ JOBS = TABLE | {
     "gemma2-dpo": Job("Gemma-2-2B DPO", "dpo", "gemma2-2b", "chat", 32, PEERS),
     "olmo-dpo": Job("OLMo-2-1B DPO", "dpo", "olmo2-1b", "chat", 32, PEERS),
     "phi-dpo": Job("Phi-3-mini DPO", "dpo", "phi3-mini", "chat", 32, PEERS),
-    "bert-rm": Job("BERT-large reward model", "train-rm", "bert", "chat", 64, ENCODER_PEERS),
+    "bert-rm": Job("BERT-large reward model", "train-rm", "bert", "chat", 64, WITHOUT_LIGER),
 }  # fmt: skip
 
 
