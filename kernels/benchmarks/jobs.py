@@ -87,17 +87,18 @@ TABLE = {
     ),
     "llama-dpo": Job("Llama-1B DPO", "dpo", "llama-1b", "chat", 64, PEERS),
     "llama-rm-full": Job(
-        "Llama-1B reward model, all weights", "train-rm", "llama-1b", "chat", 64, PEERS, lora_targets=None
+        "Llama-1B reward model, all weights", "train-rm", "llama-1b", "chat", 64, PEERS, (4, 8, 16, 32),
+        lora_targets=None,
     ),
     "reasoning-dpo": Job(
         "Qwen3-4B DPO, long reasoning", "dpo", "qwen3-4b", "reasoning", 8, PEERS[1:], (1, 2, 4), checkpointing=True
     ),
     "online": Job(
-        "Llama-1B online DPO", "online-dpo", "llama-1b", "tldr-prompts", 256, ("trl-static", "unsloth"), (64, 128, 256),
-        new_tokens=53,
+        "Llama-1B online DPO", "online-dpo", "llama-1b", "tldr-prompts", 256, ("trl-static", "unsloth"),
+        (32, 64, 128, 256), new_tokens=53,
     ),
     "grpo": Job(
-        "Llama-1B GRPO, groups of 8", "grpo", "llama-1b", "tldr-prompts", 32, PEERS, (32, 64, 128),
+        "Llama-1B GRPO, groups of 8", "grpo", "llama-1b", "tldr-prompts", 32, PEERS, (32, 64, 128, 256),
         new_tokens=53, samples=8,
     ),
     "gemma-online": Job("Gemma-3-1B online DPO", "online-dpo", "gemma3-1b", "chat-prompts", 32, new_tokens=128),

@@ -101,8 +101,8 @@ def load(auto: Any, name: str) -> Any:
 
 def load_in_unsloth(lora: dict[str, Any]) -> tuple[Any, Any]:
     path = str(ENTRY.folder / JOB.model)
-    loading = {"max_seq_length": 8192, "load_in_4bit": JOB.in_4bit}
     checkpointing = {"use_gradient_checkpointing": "unsloth" if JOB.checkpointing else False}
+    loading = {"max_seq_length": 8192, "load_in_4bit": JOB.in_4bit, **checkpointing}
     loader = FastLanguageModel
     if JOB.command == "train-rm":
         loading["num_labels"] = 1
@@ -111,7 +111,7 @@ def load_in_unsloth(lora: dict[str, Any]) -> tuple[Any, Any]:
             lora = lora | {"task_type": "SEQ_CLS", "target_modules": "all-linear"}
     if JOB.lora_targets is None:
         all_in_fp32 = {"full_finetuning": True, "float32_mixed_precision": True}
-        return FastModel.from_pretrained(path, **loading, **checkpointing, **all_in_fp32)
+        return FastModel.from_pretrained(path, **loading, **all_in_fp32)
     model, tokenizer = loader.from_pretrained(path, **loading)
     return loader.get_peft_model(model, **checkpointing, **lora), tokenizer
 
@@ -219,6 +219,7 @@ class SweepingSteps(transformers.TrainerCallback):
             self._batches = self._next_warm_up()
             return
         if self._size is None:
+            print(describe(self._trainer.model))
             self._trainer.optimizer.state.clear()  # it would take memory from the others, and the next step remakes it
             ENTRY.wait_for_turn()
         else:
@@ -246,6 +247,14 @@ def time_scoring(tokenizer: Any, sweep: Sweep) -> None:
             scores.append(model(**batch.to(model.device), use_cache=False).logits)
         torch.cat(scores).cpu()
         sweep.record(size, now() - started, compiled=False)
+
+
+def describe(model: torch.nn.Module) -> str:
+    """What the peer made of its settings, which a fair comparison depends on."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    types = sorted({str(weight.dtype) for weight in trained})
+    checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    return f"{sum(map(torch.numel, trained)):,} weights trained in {', '.join(types)}. Checkpointing: {checkpointed}."
 
 
 def main() -> None:
