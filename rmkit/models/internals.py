@@ -67,6 +67,11 @@ def keep_4bit_layout(model: Network) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
+def forget_weight_conversions(model: Network) -> None:
+    """Keep `save_pretrained` from undoing the steps that loaded quantised weights, as transformers 5.17 tries to."""
+    vars(model).pop("_weight_conversions", None)
+
+
 def was_conv1d(module: nn.Module) -> bool:
     """Whether a quantised layer replaced a GPT-2 `Conv1D`, which stores its weight transposed."""
     return getattr(module, "source_cls", None) is Conv1D

@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from rmkit.errors import InputError
-from rmkit.models.internals import Network, was_conv1d
+from rmkit.models.internals import Network, forget_weight_conversions, was_conv1d
 from rmkit.models.library_errors import quietly
 from rmkit.models.names import HEAD_NAMES, WRAPPER_NAMES, in_head, without_wrappers
 from rmkit.models.stored_tensors import Shapes
@@ -96,6 +96,7 @@ def dequantise(model: Network) -> Network:
             f"transformers cannot turn the quantised weights of {model.name_or_path} back into floating point, "
             "so no adapter can be merged into them. Export with --no-merge."
         ) from error
+    forget_weight_conversions(model)
     for name in transposed:  # transformers made them nn.Linear, which would be saved the wrong way round
         linear = model.get_submodule(name)
         conv = Conv1D(linear.out_features, linear.in_features)
