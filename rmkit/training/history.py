@@ -8,6 +8,19 @@ from collections.abc import Sequence
 StepMetrics = dict[str, float]  # one row of metrics.csv
 History = Sequence[StepMetrics]
 
+# What the progress line shows of a step. Online losses say little: GRPO's is 0 on every fresh batch.
+PROGRESS_COLUMNS = {
+    "objective/scores": "reward {:.4g}",
+    "val/length": "length {:.1f}",
+    "objective/kl_k3": "KL {:.3g}",
+    "loss": "loss {:.4f}",
+}
+
+
+def progress_note(row: StepMetrics) -> str:
+    """The step's numbers for the progress line, as far as its task has them."""
+    return ", ".join(text.format(row[column]) for column, text in PROGRESS_COLUMNS.items() if column in row)
+
 
 def is_finite(row: StepMetrics) -> bool:
     """Whether the step's loss and gradient were finite. If not, it changed no weight."""
