@@ -5,38 +5,56 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 import rmkit
 from rmkit.results.record import FORMAT
+from tests import tiny
 
 STORED = Path(__file__).parent / "formats"
+RUNS = [summary.parent for summary in sorted(STORED.glob("*/*/summary.json"))]
+FORMATS = ["1", "2"]  # the summaries of format 2 still say 1
 
 
 @pytest.fixture
 def old(tmp_path, monkeypatch):
-    """Format 1, written by tiny models in another folder."""
-    monkeypatch.chdir(shutil.copytree(STORED / "1", tmp_path / "moved"))
+    """Enter a copy of a format's folder. Tiny models wrote it in another place."""
+    return lambda number: monkeypatch.chdir(shutil.copytree(STORED / number, tmp_path / "moved"))
 
 
-def test_the_current_format_has_a_fixture_and_a_later_one_is_refused(tmp_path):
-    summary = json.loads((STORED / str(FORMAT) / "eval-rm" / "summary.json").read_text())
+def test_a_later_format_is_refused(tmp_path):
+    summary = json.loads((STORED / "2" / "eval-rm" / "summary.json").read_text())
     (tmp_path / "summary.json").write_text(json.dumps(summary | {"format": FORMAT + 1}))
     with pytest.raises(rmkit.InputError, match="Upgrade rmkit"):
         rmkit.Run.open(tmp_path)
 
 
-@pytest.mark.parametrize("command", ["train-rm", "eval-rm", "check-sft", "dpo", "online-dpo", "nightly"])
-def test_each_run_opens_and_is_drawn(old, run, command):
-    stored = rmkit.Run.open(command)
-    assert (stored.command, len(list(stored.examples()))) == (command, stored.summary.get("examples", 0))
-    assert stored.summary["verdict"][:12] in rmkit.report(command).report.read_text()
+def test_each_earlier_format_has_a_fixture():
+    assert {str(number) for number in range(1, FORMAT)} <= {folder.name for folder in STORED.iterdir()}
 
 
-def test_the_model_gives_its_scores_and_the_config_repeats_the_run(old, run):
-    stored, again = (
-        rmkit.Run.open("eval-rm"),
-        run("eval_rm", config="eval-rm/config.yaml", model="train-rm", data="pairs.jsonl"),
+@pytest.mark.parametrize("folder", RUNS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def test_each_run_opens_whole_and_is_drawn(old, run, folder):
+    old(folder.parent.name)
+    written = json.loads((folder / "summary.json").read_text())
+    stored = rmkit.Run.open(folder.name)
+    assert (stored.command, stored.status, stored.metrics) == (
+        written["command"],
+        written["status"],
+        written["metrics"],
     )
+    assert len(list(stored.examples())) == written.get("examples", 0)
+    assert {finding["message"] for finding in written["findings"]} <= {finding.message for finding in stored.findings}
+    assert stored.decision == written.get("decision", stored.decision)
+    assert stored.summary["verdict"][:12] in rmkit.report(folder.name).report.read_text()
+
+
+@pytest.mark.parametrize("number", FORMATS)
+def test_the_model_gives_its_scores_and_the_config_repeats_the_run(old, run, number):
+    old(number)
+    stored = rmkit.Run.open("eval-rm")
+    again = run("eval_rm", config="eval-rm/config.yaml", model="train-rm", data="pairs.jsonl")
     for before, now in zip(stored.examples(), again.examples(), strict=True):
         assert (now["example_id"], now["seen_pair"]) == (before["example_id"], True)
         assert now["chosen_score"] == pytest.approx(before["chosen_score"], abs=1e-6)
@@ -45,12 +63,56 @@ def test_the_model_gives_its_scores_and_the_config_repeats_the_run(old, run):
 
 @pytest.mark.slow
 def test_the_checkpoint_resumes(old, run):
+    old("1")
     before = rmkit.Run.open("dpo").steps()
     after = run("dpo", out="dpo", resume=True, model="base", data="pairs.jsonl").steps()
     assert after[:2] == before
     assert [row["loss"] for row in after[2:]] == pytest.approx([0.656425, 0.646996], abs=1e-5)  # of the unbroken run
 
 
-def test_the_nightly_goes_on(old, run):
+@pytest.mark.slow
+def test_the_stopped_online_run_resumes(old, run):
+    old("2")
+    before = rmkit.Run.open("online-dpo").steps()
+    resumed = run("online_dpo", out="online-dpo", resume=True)
+    after = resumed.steps()
+    assert [row["loss"] for row in after[:2]] == [row["loss"] for row in before]
+    assert [row["loss"] for row in after[2:]] == pytest.approx([0.687434, 0.696202], abs=1e-5)  # of the unbroken run
+    assert "reward-changed" not in tiny.codes(resumed)
+
+
+@pytest.mark.slow
+def test_the_stopped_sample_run_resumes(old, run):
+    old("2")
+    unbroken = tiny.read_jsonl(Path("sampled/ranked.jsonl"))
+    resumed = tiny.read_jsonl(run("sample", out="sample", resume=True).path / "ranked.jsonl")
+    for column in ("prompt", "responses", "reward_scores"):
+        assert [row[column] for row in resumed] == [row[column] for row in unbroken]
+
+
+@pytest.mark.slow
+def test_the_adapter_exports_for_stock_transformers(old):
+    old("2")
+    exported = rmkit.export("train-rm", out="exported", device="cpu").path
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(exported)
+    witness = json.loads(Path("train-rm/model/rmkit.json").read_text())["witness"]
+    texts = [prompt + answer for prompt, answers in witness["trees"] for answer in answers]
+    scores = [model(torch.tensor([ids])).logits.item() for ids in texts]
+    assert scores == pytest.approx(witness["outputs"], abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "model"), [("1", "online-dpo"), ("2", "dpo"), ("2", "online-dpo/checkpoints/*2")])
+def test_the_policy_adapter_trains_further(old, run, number, model):
+    old(number)
+    (adapter,) = Path().glob(model)
+    further = run("dpo", model=adapter, data="pairs.jsonl", max_steps=2, batch_size=4, eval_share=0)
+    assert further.steps()[0]["loss"] == pytest.approx(0.693147, abs=1e-5)  # its reference is the adapter
+    assert run("score", model=further, data="pairs.jsonl").status == "passed"
+
+
+@pytest.mark.parametrize("number", FORMATS)
+def test_the_nightly_goes_on(old, run, number):
+    old(number)
     details = run("nightly", suite="suite.yaml", out="nightly").summary["details"]
     assert (details["number"], details["checks"]["helpful"]["comparisons"][0]["shared"]) == (2, 8)

@@ -35,6 +35,7 @@ FREE_ON_RESUME = (
     "trust_remote_code",
     "preflight",
     "probe_samples",
+    "waive_probe",
     "search_samples",
     "probe",
     "min_accuracy",

@@ -1,0 +1,1 @@
+<testsuites><testsuite name="rmkit nightly" tests="1" failures="0" errors="0"><properties><property name="decision" value="unproven" /><property name="decision/helpful" value="unproven" /></properties><testcase name="helpful" classname="eval-rm" time="1.6" /></testsuite></testsuites>
