@@ -31,7 +31,7 @@ def _own_classes(config: PreTrainedConfig) -> dict[str, str]:
     return getattr(config, "auto_map", {})
 
 
-def _auto_class(pretrained: Pretrained, scorer: bool) -> Any:
+def auto_class(pretrained: Pretrained, scorer: bool) -> Any:
     config = pretrained.config
     if not scorer:
         if pretrained.has_score_head:
@@ -129,7 +129,7 @@ def load_base(
     """The transformers model of `pretrained`, without its adapter if it is one."""
     base = pretrained.base
     trains_all = tuning is not None and not tuning.lora
-    auto = _auto_class(pretrained, scorer)
+    auto = auto_class(pretrained, scorer)
     config = _config_to_load(pretrained, hardware, scorer, tuning)
     arguments = base.arguments | {"config": config, "device_map": hardware.device}
     arguments["dtype"] = torch.float32 if trains_all else hardware.dtype

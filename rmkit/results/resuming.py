@@ -14,6 +14,7 @@ from rmkit.results.safety import own_checkpoints
 
 # Options that may differ when a run is resumed, because they do not change what it learns.
 FREE_ON_RESUME = (
+    "automatic",
     "save_steps",
     "max_batch_tokens",
     "device",
