@@ -20,7 +20,7 @@ from rmkit.results.findings import Finding
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT = 1
+FORMAT = 3
 EXIT_CODES = {"passed": 0, "failed": 1, "broken": 3}
 REQUIRED_KEYS = {"command": str, "status": str, "verdict": str, "metrics": dict, "findings": list}
 
