@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from rmkit.app.rendering import check_rendering
 from rmkit.data.example import Example
@@ -13,6 +12,7 @@ from rmkit.evaluation.policy.examination import Side
 from rmkit.evaluation.policy.likelihood import Reader
 from rmkit.evaluation.policy.rows import Candidate
 from rmkit.evaluation.sampling import sample_one_each
+from rmkit.evaluation.served.policy import ServedPolicy
 from rmkit.generation.samples import Sampling
 from rmkit.models.encoders import encoder_for, prompt_encoder
 from rmkit.models.pretrained import Pretrained
@@ -23,9 +23,6 @@ from rmkit.options.served import is_served
 from rmkit.results.folder import RunFolder
 from rmkit.results.result import Result
 from rmkit.runtime import Model, Runtime
-
-if TYPE_CHECKING:
-    from rmkit.evaluation.served.policy import ServedPolicy
 
 SHAPE = ("model_type", "hidden_size", "num_hidden_layers")
 
@@ -39,8 +36,6 @@ def check_has_references(examples: Sequence[Example]) -> None:
 
 def connect(role: str, url: object, name: str | None, options: Compute, run: RunFolder) -> ServedPolicy:
     """The policy at `url`, recorded in the run under `role`."""
-    from rmkit.evaluation.served.policy import ServedPolicy  # importing openai takes about a second
-
     served = ServedPolicy(url, name, options, name_flag=f"--served-{role}")
     facts = {"models": run.facts["models"] | {role: served.facts}, "engine": run.facts["engine"] or "served"}
     run.record(Result(facts=facts))

@@ -17,8 +17,9 @@ from safetensors import SafetensorError
 from rmkit.console import Advance
 from rmkit.data.tree import Ids
 from rmkit.distributed.processes import World
+from rmkit.endpoint import Response
 from rmkit.engine.base import Engine
-from rmkit.errors import RunError
+from rmkit.errors import InputError, RunError
 from rmkit.generation.base import Keys
 from rmkit.generation.sampler_gap import Drawn, Tolerance, Weights, snapshot, using, without_adapter
 from rmkit.generation.samples import Sample, Sampling
@@ -43,7 +44,7 @@ class _InFlight:
     """One request for each prompt."""
 
     version: Version
-    requests: list[Future[list[Choice]]]
+    requests: list[Future[Response]]
 
 
 def _seed(key: Keys) -> int:
@@ -103,7 +104,7 @@ class RemoteGenerator:
         if self._world.rank:
             return
         self.client.timeout = min(self.client.timeout, FAREWELL_SECONDS)
-        with suppress(RunError):
+        with suppress(InputError, RunError):
             for version in self._versions:
                 self.client.unload_adapter(version.name)
         shutil.rmtree(self._folder, ignore_errors=True)

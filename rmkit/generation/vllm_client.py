@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
-import os
-import threading
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import httpx
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from rmkit.console import Advance
 from rmkit.data.tree import Ids
-from rmkit.errors import InputError, RunError, clipped
+from rmkit.endpoint import GENERATOR, Endpoint, Request, Response, Start, as_completed
+from rmkit.errors import RunError
 from rmkit.generation.samples import Sample, Sampling
 
-T = TypeVar("T")
 ReplyT = TypeVar("ReplyT", bound=BaseModel)
 Waiting = Callable[[], AbstractContextManager[None]]  # surrounds every wait for the server
 CONCURRENT_REQUESTS = 256
 START_FLAGS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank of at least --lora-r"
-
-
-class ServerRefused(RunError):
-    """The server answered with an error."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class ServedModel(BaseModel):
@@ -93,141 +80,100 @@ def completion_request(adapter: str, prompt: Ids, count: int, seed: int, samplin
 
 
 class VllmClient:
-    """Use it through `connect`. Every failure is a RunError that names the server."""
+    """Use it through `connect`."""
 
-    def __init__(self, url: str, key: str, timeout: float, loop: asyncio.AbstractEventLoop, waiting: Waiting) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+    def __init__(self, endpoint: Endpoint, start: Start, timeout: float, waiting: Waiting) -> None:
+        self.url = endpoint.url
         self.timeout = timeout
-        self._key = key
-        self._loop = loop
+        self._endpoint = endpoint
+        self._start = start
         self._waiting = waiting
-        self._slots = asyncio.Semaphore(CONCURRENT_REQUESTS)
-        self._http = httpx.AsyncClient(
-            base_url=self.url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=None,  # `wait` keeps the time
-            # The server closes a connection that is idle while a step trains, which races with reusing it.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        )
 
     @classmethod
     @contextmanager
-    def connect(cls, url: str, key_variable: str, timeout: float, waiting: Waiting) -> Iterator[VllmClient]:
+    def connect(cls, url: str, key_option: str | None, timeout: float, waiting: Waiting) -> Iterator[VllmClient]:
         """Leaving the block cancels what is still in flight, which makes the server drop it too."""
-        key = os.environ.get(key_variable, "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(f"{key_variable} should hold the key alone, on one line.")
-        loop = asyncio.new_event_loop()
-        thread = threading.Thread(target=loop.run_forever, name="rmkit-generator", daemon=True)
-        client = cls(url, key, timeout, loop, waiting)
-        thread.start()
-        try:
-            yield client
-        finally:
-            client._start(client._close()).result()
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            loop.close()
-
-    async def _close(self) -> None:
-        requests = asyncio.all_tasks() - {asyncio.current_task()}
-        for request in requests:
-            request.cancel()
-        await asyncio.gather(*requests, return_exceptions=True)
-        await self._http.aclose()
-
-    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    def wait(self, requests: Sequence[Future[T]], advance: Advance | None = None) -> list[T]:
-        """Their results. The time limit starts again with every reply, so a long queue is no stall."""
-        pending = set(requests)
-        with self._waiting():
-            while pending:
-                done, pending = concurrent.futures.wait(pending, self.timeout, concurrent.futures.FIRST_COMPLETED)
-                if not done:
-                    raise self.failure(f"gave no reply for {self.timeout:g} seconds. See --generator-timeout.")
-                for request in done:
-                    request.result()  # the first error ends the wait
-                if advance:
-                    advance(len(done))
-        return [request.result() for request in requests]
+        # No retries: an adapter cannot be loaded twice, and a server that has restarted has lost it.
+        endpoint = Endpoint(url.rstrip("/").removesuffix("/v1"), GENERATOR, key_option, retries=0)
+        with endpoint.connect(CONCURRENT_REQUESTS) as start:
+            yield cls(endpoint, start, timeout, waiting)
 
     def failure(self, what: str) -> RunError:
         """An error about this server."""
-        return RunError(f"The generator at {self.url} {what}")
+        return RunError(f"{self._endpoint.name} {what}")
 
-    async def _send(self, route: str, body: Mapping[str, Any] | None = None) -> bytes:
+    def _arriving(self, requests: Sequence[Future[Response]]) -> Iterator[Future[Response]]:
+        """The time limit starts again with every reply, so a long queue is no stall."""
         try:
-            async with self._slots:
-                response = await self._http.request("GET" if body is None else "POST", route, json=body)
-        except httpx.HTTPError as error:
-            cause = str(error) or type(error).__name__
-            raise self.failure(f"cannot be reached, or broke off its reply ({cause}). Is it running?") from None
-        if response.is_success:
-            return response.content
-        said = response.text.replace(self._key, "[key]") if self._key else response.text
-        what = f"answered {route} with status {response.status_code}: {clipped(said, 500)}"
-        raise ServerRefused(str(self.failure(what)), response.status_code)
+            yield from as_completed(requests, patience=self.timeout)
+        except TimeoutError:
+            raise self.failure(f"gave no reply for {self.timeout:g} seconds. See --generator-timeout.") from None
 
-    async def _ask(self, reply: type[ReplyT], route: str, body: Mapping[str, Any] | None = None) -> ReplyT:
-        content = await self._send(route, body)
+    def _send(self, route: str, body: Mapping[str, Any] | None = None) -> Response:
+        with self._waiting():
+            (request,) = self._arriving([self._start(Request(route, body))])
+        return request.result()
+
+    def _check(self, response: Response, advice: str = "") -> None:
+        if not response.is_success:
+            raise self._endpoint.error(response, advice, RunError)
+
+    def _read(self, reply: type[ReplyT], response: Response) -> ReplyT:
+        self._check(response)
         try:
-            return reply.model_validate_json(content)
+            return reply.model_validate_json(response.text)
         except ValidationError as error:
             problem = error.errors()[0]
-            place = ".".join(map(str, problem["loc"])) or "its body"
-            raise self.failure(
-                f"gave a reply to {route} that is not vLLM's ({place}: {problem['msg']}). "
-                "It needs vLLM 0.10.2 or later, which returns token ids."
-            ) from None
-
-    def _result(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self.wait([self._start(coroutine)])[0]
+        place = ".".join(map(str, problem["loc"])) or "its body"
+        raise self.failure(
+            f"gave a reply to {response.request.route} that is not vLLM's ({place}: {problem['msg']}). "
+            "It needs vLLM 0.10.2 or later, which returns token ids."
+        )
 
     def base_model(self) -> ServedModel:
         """The model under the adapters."""
-        bases = [model for model in self._result(self._ask(_Models, "/v1/models")).data if not model.parent]
+        bases = [model for model in self._read(_Models, self._send("/v1/models")).data if not model.parent]
         if not bases:
             raise self.failure("serves no model.")
         return bases[0]
 
     def tokenize(self, model: str, text: str) -> list[int] | None:
         """None if the route is hidden, as behind a gateway that passes only /v1."""
-        body = {"model": model, "prompt": text, "add_special_tokens": False}
-        try:
-            return self._result(self._ask(_Tokens, "/tokenize", body)).tokens
-        except ServerRefused as refusal:
-            if refusal.status == httpx.codes.NOT_FOUND:
-                return None
-            raise
+        response = self._send("/tokenize", {"model": model, "prompt": text, "add_special_tokens": False})
+        return None if response.is_missing_route else self._read(_Tokens, response).tokens
 
     def load_adapter(self, name: str, folder: Path) -> None:
         """The server reads `folder` from its own disk."""
-        try:
-            self._result(self._send("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}))
-        except ServerRefused as refusal:
-            raise RunError(
-                f"{refusal} It must be started with {START_FLAGS}, and be able to read {folder.parent} "
-                "(see --generator-folder)."
-            ) from None
+        self._check(
+            self._send("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}),
+            f"It must be started with {START_FLAGS}, and be able to read {folder.parent} (see --generator-folder).",
+        )
 
     def unload_adapter(self, name: str) -> None:
         """One that the server does not know, as after a restart, is gone already."""
-        try:
-            self._result(self._send("/v1/unload_lora_adapter", {"lora_name": name}))
-        except ServerRefused as refusal:
-            if refusal.status != httpx.codes.NOT_FOUND:
-                raise
+        response = self._send("/v1/unload_lora_adapter", {"lora_name": name})
+        if not response.is_missing_route:
+            self._check(response)
 
-    def complete(self, adapter: str, prompt: Ids, count: int, seed: int, sampling: Sampling) -> Future[list[Choice]]:
+    def complete(self, adapter: str, prompt: Ids, count: int, seed: int, sampling: Sampling) -> Future[Response]:
         """Start sampling. A request has one seed, so each prompt gets its own."""
-        return self._start(self._complete(completion_request(adapter, prompt, count, seed, sampling)))
+        return self._start(Request("/v1/completions", completion_request(adapter, prompt, count, seed, sampling)))
 
-    async def _complete(self, request: Mapping[str, Any]) -> list[Choice]:
-        choices = (await self._ask(_Completion, "/v1/completions", request)).choices
-        if len(choices) != request["n"]:
-            raise self.failure(f"returned {len(choices)} samples for a prompt, where {request['n']} were asked for.")
+    def wait(self, requests: Sequence[Future[Response]], advance: Advance | None = None) -> list[list[Choice]]:
+        """The samples of what `complete` started. The first error ends the wait."""
+        choices = {}
+        with self._waiting():
+            for request in self._arriving(requests):
+                choices[request] = self._choices(request.result())
+                if advance:
+                    advance(1)
+        return [choices[request] for request in requests]
+
+    def _choices(self, response: Response) -> list[Choice]:
+        choices = self._read(_Completion, response).choices
+        wanted = (response.request.body or {})["n"]
+        if len(choices) != wanted:
+            raise self.failure(f"returned {len(choices)} samples for a prompt, where {wanted} were asked for.")
         return choices
 
     def sample(self, choice: Choice, sampling: Sampling, vocabulary: int) -> Sample:

@@ -6,16 +6,10 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rmkit.options.base import Numbers, PathValue, flag
+from rmkit.options.base import Numbers, PathValue
+from rmkit.options.keys import SEVERAL_HOSTS, check_keys
+from rmkit.options.keys import VARIABLE_NAME as VARIABLE_NAME
 from rmkit.options.labels import AttributeWeighting
-
-VARIABLE_NAME = r"^[A-Z_][A-Z0-9_]*$"
-
-
-def _may_hold_secret(url: object) -> bool:
-    address = url.partition("://")[2] if isinstance(url, str) else ""
-    host = address.partition("/")[0]
-    return "@" in host or "?" in address
 
 
 class Rewarding(AttributeWeighting):
@@ -30,24 +24,23 @@ class Rewarding(AttributeWeighting):
     reward_label: str | None = Field(
         default=None, description="For a classifier with several labels: the one whose log-odds is the reward."
     )
-    reward_key_variable: str = Field(
-        default="RMKIT_API_KEY",
-        pattern=VARIABLE_NAME,
-        description="The environment variable that holds the key of a reward that is given as a URL.",
+    reward_key_variable: str | None = Field(
+        default=None,
+        description="The environment variable that holds the key of a reward that is given as a URL. By default, a "
+        "server on this machine gets RMKIT_API_KEY, and any other gets no key." + SEVERAL_HOSTS,
     )
     reward_timeout: float = Field(
         default=300.0, gt=0, description="Maximum seconds for one request to a reward's URL, including retries."
     )
 
     @model_validator(mode="after")
-    def _no_secret_in_reward_url(self) -> Self:
-        for name in ("model", "reward_model", "monitor_reward", "baseline"):
-            value = getattr(self, name, None)
-            if any(map(_may_hold_secret, value if isinstance(value, list) else [value])):
-                raise ValueError(
-                    f"{flag(name)} is stored with the run, so its URL takes no password or query. "
-                    "Put the key in an environment variable."
-                )
+    def _check_reward_keys(self) -> Self:
+        names = ["reward_model", "monitor_reward"]
+        if not hasattr(self, "served_key_variable"):  # where there is one, these are policies
+            names += ["model", "baseline"]
+        values = [getattr(self, name, None) for name in names]
+        specs = [spec for value in values for spec in (value if isinstance(value, list) else [value])]
+        check_keys("--reward-key-variable", self.reward_key_variable, specs)
         return self
 
 
@@ -63,14 +56,14 @@ class Judging(Rewarding):
         description="Your own rubric, as a file or as text. With {prompt}, {answer_a} and {answer_b} in it, "
         "it is the whole question.",
     )
-    judge_key_variable: str = Field(
-        default="OPENAI_API_KEY",
-        pattern=VARIABLE_NAME,
-        description="The environment variable that holds the endpoint's API key.",
+    judge_key_variable: str | None = Field(
+        default=None,
+        description="The environment variable that holds the endpoint's API key. By default, https://api.openai.com "
+        "gets OPENAI_API_KEY, and any other endpoint gets no key.",
     )
     judge_concurrency: int = Field(default=8, gt=0, le=256, description="Concurrent requests to the endpoint.")
     judge_max_tokens: int = Field(
-        default=4096, gt=0, description="Maximum tokens in the endpoint's reply, including its reasoning."
+        default=4096, gt=0, description="Maximum tokens in the judge's reply, including its reasoning."
     )
     judge_temperature: float | None = Field(
         default=None, ge=0, le=2, description="The judge's sampling temperature. By default, the endpoint's own."
@@ -78,14 +71,14 @@ class Judging(Rewarding):
     judge_timeout: float = Field(
         default=600.0, gt=0, description="Maximum seconds to wait for one verdict, including retries."
     )
-    reuse: bool = Field(default=True, description="Reuse the endpoint's cached verdicts. --no-reuse asks it again.")
+    reuse: bool = Field(
+        default=True,
+        description="Reuse the endpoint's cached verdicts, if it repeats a sample of them. --no-reuse asks it again.",
+    )
 
     @model_validator(mode="after")
-    def _no_secret_in_url(self) -> Self:
-        if _may_hold_secret(self.judge):
-            raise ValueError(
-                f"--judge is stored with the run, so it takes no password or query. Set {self.judge_key_variable}."
-            )
+    def _check_judge_key(self) -> Self:
+        check_keys("--judge-key-variable", self.judge_key_variable, [self.judge])
         return self
 
     @model_validator(mode="after")

@@ -7,13 +7,10 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from rmkit.options.base import Options
+from rmkit.options.keys import SEVERAL_HOSTS, check_keys, is_url
 
 URL_TOO = " Or the base URL of an OpenAI-compatible server, such as http://localhost:8000/v1."
-
-
-def is_served(spec: object) -> bool:
-    """Whether a policy is named by a URL."""
-    return isinstance(spec, str) and spec.lower().startswith(("http://", "https://"))
+is_served = is_url
 
 
 class ServedPolicyOptions(Options):
@@ -22,10 +19,10 @@ class ServedPolicyOptions(Options):
     served_model: str | None = Field(
         default=None, description="The model's name at the URL in --model. By default, the only one that is served."
     )
-    served_key_variable: str = Field(
-        default="SERVED_API_KEY",
-        pattern=r"^[A-Z_][A-Z0-9_]*$",
-        description="The environment variable that holds the server's API key, if it needs one.",
+    served_key_variable: str | None = Field(
+        default=None,
+        description="The environment variable that holds the server's API key. By default, a server on this machine "
+        "gets SERVED_API_KEY, https://api.openai.com gets OPENAI_API_KEY, and any other gets no key." + SEVERAL_HOSTS,
     )
     served_concurrency: int = Field(default=8, gt=0, le=256, description="Concurrent requests to the server.")
     served_timeout: float = Field(
@@ -36,12 +33,6 @@ class ServedPolicyOptions(Options):
     def _check_served(self) -> Self:
         if self.served_model and not is_served(getattr(self, "model", None)):
             raise ValueError("--served-model needs a URL as --model, such as http://localhost:8000/v1.")
-        for name in ("model", "baseline"):
-            spec = getattr(self, name, None)
-            address = str(spec).partition("://")[2]
-            if is_served(spec) and ("@" in address.partition("/")[0] or "?" in address):
-                raise ValueError(
-                    f"--{name} is stored with the run, so it takes no password or query. "
-                    f"Set {self.served_key_variable}."
-                )
+        policies = [getattr(self, name, None) for name in ("model", "baseline")]
+        check_keys("--served-key-variable", self.served_key_variable, policies)
         return self

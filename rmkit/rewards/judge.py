@@ -19,6 +19,8 @@ from rmkit.rewards.question import question
 from rmkit.rewards.verdicts import Verdict
 from rmkit.runtime import Model
 
+REUSED = "verdicts-reused"
+
 
 def cause_note(verdict: Verdict) -> str:
     """The key in a judge's notes that counts the pairs left undecided for this reason."""
@@ -80,9 +82,11 @@ class Judge(Reward):
         """1 if the pair's first response won in both orders, 0 if it lost in both, and otherwise one half."""
         self._notes["judged"] += 1
         for verdict in (straight, swapped):
-            if not verdict.is_choice:
+            if not verdict.is_given:
                 self._notes.update(["judge-unreadable", cause_note(verdict)])
                 return 0.5
+        if Verdict.TIE in (straight, swapped):
+            return 0.5
         if straight == swapped:
             self._notes["position-bias"] += 1
             return 0.5

@@ -15,12 +15,14 @@ from rmkit.options.rewards import Judging, Rewarding
 from rmkit.rewards.attributes import AttributeReward, model_reward, weights_for
 from rmkit.rewards.base import Ensemble, Reward
 from rmkit.rewards.cautious import CautiousEnsemble
+from rmkit.rewards.endpoint import EndpointJudge
 from rmkit.rewards.function import FunctionReward
 from rmkit.rewards.in_memory import InMemory, is_network
 from rmkit.rewards.judge import LocalJudge
 from rmkit.rewards.model import ImplicitReward
 from rmkit.rewards.question import question_template
 from rmkit.rewards.reward_file import is_function_spec
+from rmkit.rewards.served import served_reward
 from rmkit.rewards.settings import ModelSettings, is_url
 from rmkit.runtime import Model, Runtime
 
@@ -78,8 +80,6 @@ class RewardLoader:
         if callable(spec):
             return FunctionReward(spec)
         if is_url(spec):
-            from rmkit.rewards.served import served_reward  # importing openai takes about a second
-
             return served_reward(str(spec), self._runtime.options, self._settings)
         if is_function_spec(str(spec)):
             return FunctionReward.from_file(str(spec))
@@ -108,8 +108,6 @@ class RewardLoader:
 
     def _load_judge(self, options: Judging) -> Reward:
         if is_url(options.judge):
-            from rmkit.rewards.endpoint import EndpointJudge  # importing openai takes about a second
-
             return EndpointJudge(options)
         template = question_template(options.judge_prompt)
         pretrained = self._runtime.find(options.judge)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from rmkit.console import log
 from rmkit.data.tokenize.notes import encoding_findings
 from rmkit.results.findings import Finding, rendering, sample, scoring
-from rmkit.rewards.judge import cause_note
+from rmkit.rewards.judge import REUSED, cause_note
 from rmkit.rewards.rendered import FOREIGN_TOKENS, NOT_RENDERED
 from rmkit.rewards.verdicts import Verdict
 
@@ -38,6 +38,10 @@ def note_findings(notes: Counter[str], *, sampled: bool = False) -> Iterator[Fin
             finding = replace(finding, fix=FIXES_FOR_SAMPLES[finding.code])
         yield finding
     yield from _served_findings(notes)
+    if notes[REUSED]:
+        yield scoring.VERDICTS_REUSED(
+            f"{notes[REUSED]} verdicts were reused from the cache, after the judge had repeated a sample of them."
+        )
     if notes["position-bias"]:
         share = notes["position-bias"] / notes["judged"]
         message = f"The judge's verdict followed the order of the answers in {share:.1%} of pairs, which count as ties."

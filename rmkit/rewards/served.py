@@ -14,7 +14,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from rmkit.data.example import Example, Message, Text, as_turns
-from rmkit.errors import InputError
+from rmkit.endpoint import REWARD, Endpoint, Request, Response
+from rmkit.errors import InputError, RunError
 from rmkit.options.compute import Compute
 from rmkit.options.rewards import Rewarding
 from rmkit.results.files import plain
@@ -22,9 +23,9 @@ from rmkit.rewards.base import Reward, SampledIds, Scores, TrainingProgress
 from rmkit.rewards.function import column_lists
 from rmkit.rewards.notes import SENT_AS_TEXT
 from rmkit.rewards.rendered import RenderedExample
-from rmkit.rewards.reward_client import Body, Reply, RewardClient
-from rmkit.rewards.settings import ModelSettings, is_valid_url
+from rmkit.rewards.settings import ModelSettings
 
+Body = dict[str, Any]
 OWN_ROUTE = "/v1/rewards"
 VLLM_ROUTES = ("/classify", "/pooling")
 ANSWERS_PER_REQUEST = 256
@@ -43,15 +44,15 @@ class ServedReward(Reward):
 
     def __init__(self, url: str, options: Rewarding, settings: ModelSettings) -> None:
         self.name = url.rstrip("/")
-        if not is_valid_url(self.name):
-            raise InputError(f"{url} is not a valid URL. A served reward looks like http://localhost:8000.")
         self._route = next((route for route in (OWN_ROUTE, *VLLM_ROUTES) if self.name.endswith(route)), "")
-        self._client = RewardClient(self.name.removesuffix(self._route).removesuffix("/v1"), options)
+        root = self.name.removesuffix(self._route).removesuffix("/v1")
+        self._endpoint = Endpoint(root, REWARD, options.reward_key_variable, options.reward_timeout)
         self._settings = settings
         self._notes: Counter[str] = Counter()
 
-        health = self._client.get("/health").json()
+        (health,) = self._endpoint.send([Request("/health")], Response.json, what="an answer to /health")
         self._is_rmkit = isinstance(health, dict) and health.get("server") == "rmkit"
+        self.health: dict[str, Any] = health if self._is_rmkit else {}
         if self._is_rmkit:
             self._route = OWN_ROUTE
             self.pairwise = bool(health.get("pairwise"))
@@ -86,7 +87,7 @@ class ServedReward(Reward):
         if not rows:
             return [np.zeros(0) for _ in examples]
         if not self._route:
-            trial = self._client.post(OWN_ROUTE, [{"prompts": [], "completions": []}])[0]
+            trial = self._post(OWN_ROUTE, [{"prompts": [], "completions": []}])[0]
             self._route = VLLM_ROUTES[0] if trial.is_missing_route else OWN_ROUTE
         if self._route != OWN_ROUTE or isinstance(examples[0], RenderedExample):
             scores = self._ask_vllm(rows)
@@ -94,10 +95,26 @@ class ServedReward(Reward):
             scores = self._ask_rmkit(groups if self.pairwise else _chunks(rows), training)
         return np.split(np.array(scores, np.float64), np.cumsum([len(group) for group in groups])[:-1])
 
+    def _post(self, route: str, bodies: Sequence[Body], concurrency: int = 1) -> list[Response]:
+        def read(reply: Response) -> Response:
+            if reply.is_transient or reply.status == 401:
+                raise self._error(reply)  # every other request would fail too, each after its own retries
+            return reply
+
+        return self._endpoint.send([Request(route, body) for body in bodies], read, concurrency, "scores")
+
+    def _error(self, reply: Response) -> InputError | RunError:
+        """What to raise for a reply that holds no scores."""
+        if reply.is_success:
+            return self._endpoint.error(reply, "That is not one finite score for each answer.", RunError)
+        if reply.is_missing_route:
+            return self._endpoint.error(reply, "Give the address of `rmkit serve`, or of vLLM running a reward model.")
+        return self._endpoint.error(reply)
+
     # rmkit serve
 
     def _ask_rmkit(self, chunks: Sequence[list[_Row]], training: TrainingProgress | None) -> list[float]:
-        replies = self._client.post(OWN_ROUTE, [self._own_body(chunk, training) for chunk in chunks], OWN_CONCURRENCY)
+        replies = self._post(OWN_ROUTE, [self._own_body(chunk, training) for chunk in chunks], OWN_CONCURRENCY)
         scores: list[float] = []
         for chunk, reply in zip(chunks, replies, strict=True):
             if reply.status == 413 and len(chunk) > 1 and not self.pairwise:
@@ -126,15 +143,15 @@ class ServedReward(Reward):
     def _template_variables(self, example: Example) -> dict[str, Any]:
         return dict(cast(dict, self._settings.templating.chat_template_kwargs)) | (example.template_kwargs or {})
 
-    def _own_scores(self, reply: Reply, count: int) -> list[float]:
+    def _own_scores(self, reply: Response, count: int) -> list[float]:
         try:
             body = reply.json()
             scores = [math.nan if reward is None else _finite(reward) for reward in body["rewards"]]
             self._notes.update(body.get("notes") or {})
         except (LookupError, TypeError, ValueError):
-            raise self._client.error(reply) from None
+            raise self._error(reply) from None
         if len(scores) != count:
-            raise self._client.error(reply)
+            raise self._error(reply)
         return scores
 
     # vLLM
@@ -145,11 +162,11 @@ class ServedReward(Reward):
         if self._settings.templating.chat_template == "none":
             return False
         probe = {"messages": [{"role": "user", "content": "Hello"}]}
-        return self._client.post("/tokenize", [probe])[0].status == 200
+        return self._post("/tokenize", [probe])[0].status == 200
 
     def _ask_vllm(self, rows: list[_Row]) -> list[float]:
         route = self._route if self._route in VLLM_ROUTES else VLLM_ROUTES[0]
-        replies = self._client.post(route, [self._vllm_body(row) for row in rows], VLLM_CONCURRENCY)
+        replies = self._post(route, [self._vllm_body(row) for row in rows], VLLM_CONCURRENCY)
         return [self._vllm_score(reply, row) for reply, row in zip(replies, rows, strict=True)]
 
     def _vllm_body(self, row: _Row) -> Body:
@@ -170,7 +187,7 @@ class ServedReward(Reward):
             body["chat_template_kwargs"] = variables
         return body
 
-    def _vllm_score(self, reply: Reply, row: _Row) -> float:
+    def _vllm_score(self, reply: Response, row: _Row) -> float:
         try:
             (output,) = reply.json()["data"]
             values = output["probs"] if "probs" in output else output["data"]
@@ -178,7 +195,7 @@ class ServedReward(Reward):
                 values = values[-1]
             logits = [_finite(value) for value in values]
         except (LookupError, TypeError, ValueError):
-            error = self._client.error(reply)
+            error = self._error(reply)
             if reply.status in (400, 413, 422) and row.example.where:
                 error = InputError(f"{row.example.where}: {error}")
             raise error from None

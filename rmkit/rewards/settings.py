@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from rmkit.models.pretrained import Pretrained
 from rmkit.options.compute import Compute
+from rmkit.options.keys import is_url as is_url
 from rmkit.options.rendering import Templating
 from rmkit.options.reward_checks import Scoring
 from rmkit.options.rewards import PolicyRewards, Rewarding
@@ -53,20 +53,6 @@ class ModelSettings:
     def beta_of(self, pretrained: Pretrained) -> float:
         """The scale of a DPO policy's implicit reward."""
         return self.beta or pretrained.record.get("beta", DEFAULT_BETA)
-
-
-def is_url(spec: object) -> bool:
-    """Whether a reward or a judge is an endpoint, rather than a model to load."""
-    return str(spec).lower().startswith(("http://", "https://"))
-
-
-def is_valid_url(url: str) -> bool:
-    """Whether it has a host, and a port that can exist."""
-    try:
-        parts = urlsplit(url)
-        return bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
 
 
 def base_url(spec: object) -> str:

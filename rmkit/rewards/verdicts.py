@@ -11,6 +11,7 @@ class Verdict(Enum):
 
     A = "A"
     B = "B"
+    TIE = "a tie"
     UNREADABLE = "named neither answer"
     CUT_OFF = "cut off"
     REFUSED = "refused or filtered"
@@ -19,6 +20,11 @@ class Verdict(Enum):
     @property
     def is_choice(self) -> bool:
         return self in (Verdict.A, Verdict.B)
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the judge decided, if only on a tie."""
+        return self.is_choice or self == Verdict.TIE
 
 
 # How models mark their reasoning when the server does not split it off.

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from rmkit import endpoint
 from rmkit.console import log
 from rmkit.data.example import Example
 from rmkit.errors import InputError, RunError
 from rmkit.options.rewards import Judging
-from rmkit.rewards import waiting
 from rmkit.rewards.endpoint import EndpointJudge
 from rmkit.rewards.notes import note_findings
 from tests import tiny
@@ -67,6 +67,7 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         self.closing = threading.Event()
         self.options = {"judge": f"http://127.0.0.1:{self.server_port}/v1", "judge_model": "mock"}
+        self.options["judge_key_variable"] = "JUDGE_KEY"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def reply(self, request):
@@ -92,7 +93,7 @@ class Server(ThreadingHTTPServer):
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("JUDGE_KEY", KEY)
     monkeypatch.setenv("RMKIT_CACHE", str(tmp_path / "cache"))
     with Server() as started:
         yield started
@@ -149,24 +150,6 @@ def test_no_room_for_any_reply_is_an_error(server):
         server.scores()
 
 
-def test_the_cache_is_keyed_by_the_request_and_no_reuse_refreshes_it(server, tmp_path):
-    assert server.scores() == ALL_RIGHT
-    server.reply = lambda request: completion(request.wrong)
-    all_wrong = [[0, 1]] * 3
-    assert server.scores() == ALL_RIGHT
-    assert len(server.requests) == 6
-    assert server.scores(judge_model="other") == all_wrong
-    assert server.scores(judge_prompt="Prefer rhymes.") == all_wrong
-    assert server.scores(reuse=False) == all_wrong
-    assert server.scores() == all_wrong
-    assert len(server.requests) == 24
-
-    del server.reply
-    for file in tmp_path.glob("cache/judge/*"):
-        file.write_bytes(b"\xff")
-    assert server.scores() == ALL_RIGHT
-
-
 def test_retries_follow_retry_after(server):
     failures = [failure(429, **{"Retry-After": "0.9"}), failure(500), failure(503)]
     server.reply = lambda request: failures.pop(0) if failures else completion(request.right)
@@ -186,7 +169,7 @@ def test_an_echoed_key_is_in_no_error(server, status, kind):
 
 
 def test_a_key_with_a_second_line_is_refused_without_being_shown(server, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n# my secret key")
+    monkeypatch.setenv("JUDGE_KEY", f"{KEY}\n# my secret key")
     with pytest.raises(InputError, match="second line") as caught:
         server.judge()
     assert "secret" not in str(caught.value)
@@ -214,7 +197,7 @@ def test_nothing_but_rmkits_options_gives_an_address_or_a_key(server, monkeypatc
 
 def test_a_wait_is_logged_and_bounded(server, monkeypatch, caplog):
     server.reply = server.hang
-    monkeypatch.setattr(waiting, "LOG_EVERY_SECONDS", 0)
+    monkeypatch.setattr(endpoint, "LOG_EVERY_SECONDS", 0)
     monkeypatch.setattr(log, "propagate", True)
     with caplog.at_level(logging.INFO, "rmkit"), pytest.raises(RunError, match="no verdict within 0.4 s"):
         server.scores(judge_timeout=0.4)

@@ -5,7 +5,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import rmkit
-from rmkit.rewards import chat_client
 from tests import tiny
 from tests.serving.running import serving
 
@@ -91,11 +90,11 @@ def test_vllm_gets_messages_if_its_model_has_a_template_and_else_text(vllm):
     assert vllm.bodies[-1]["chat_template_kwargs"] == {"tools": tools}
 
 
-def test_retries_timeouts_and_replies_that_hold_no_score(vllm, monkeypatch):
+def test_retries_timeouts_and_replies_that_hold_no_score(vllm):
     scorer = rmkit.Scorer(vllm.url)
     vllm.script = [(503, {}), (429, {}), (200, {"data": [{"probs": [1.0, 3.5]}]})]
     assert scorer(["a"], ["b"]) == [2.5]
-    monkeypatch.setattr(chat_client, "MAX_RETRIES", 0)
+    scorer._reward._endpoint.retries = 1
     for reply, error, named in [
         ((500, {}), rmkit.RunError, "Retries did not help"),
         ((200, {"data": [{"probs": [float("nan")]}]}), rmkit.RunError, "finite score"),
@@ -103,10 +102,10 @@ def test_retries_timeouts_and_replies_that_hold_no_score(vllm, monkeypatch):
         ((200, {"data": [{"probs": [1, 2, 3]}]}), rmkit.InputError, "--reward-label"),
         ((400, {"message": "too long"}), rmkit.InputError, "row 0.*too long"),
     ]:
-        vllm.script = [reply]
+        vllm.script = [reply] * 2
         with pytest.raises(error, match=named):
             scorer(["a"], ["b"])
-    scorer._reward._client._timeout = 0.05
+    scorer._reward._endpoint.timeout = 0.05
     vllm.script = [None]
     with pytest.raises(rmkit.RunError, match="--reward-timeout"):
         scorer(["a"], ["b"])

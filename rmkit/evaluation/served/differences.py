@@ -13,8 +13,9 @@ from typing import Any
 
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
+from rmkit.endpoint import Request
 from rmkit.evaluation.sampling import sample_one_each
-from rmkit.evaluation.served.policy import Request, RequestRefusedError, ServedPolicy, seed_for
+from rmkit.evaluation.served.policy import RequestRefusedError, ServedPolicy, seed_for
 from rmkit.evaluation.served.wire import Reply
 from rmkit.generation.answers import Answer
 from rmkit.generation.samples import Sampling

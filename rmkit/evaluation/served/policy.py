@@ -2,44 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self, cast
-
-import openai
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 from rmkit.data.example import Example, Text, as_turns, digest
 from rmkit.distributed.processes import World
+from rmkit.endpoint import POLICY, Endpoint, Request, Response, UnreachableError
 from rmkit.errors import InputError, RunError
 from rmkit.evaluation.served.wire import Reply, read_reply, wire_messages
 from rmkit.generation.samples import Sampling
 from rmkit.options.base import as_list
 from rmkit.options.compute import Compute, Stopping
 from rmkit.options.served import ServedPolicyOptions
-from rmkit.rewards.api_key import ApiKey
-from rmkit.rewards.chat_client import chat_client
-from rmkit.rewards.settings import base_url, is_valid_url
-from rmkit.rewards.waiting import wait_for
+from rmkit.rewards.settings import base_url
 
+T = TypeVar("T")
 LARGEST_SEED = 2**31 - 1
 
 
 class RequestRefusedError(InputError):
     """The server does not take a request as it is, or lacks its route."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """A route under the base URL, and what is posted to it. Without a body, the route is fetched."""
-
-    route: str
-    body: Mapping[str, Any] | None = None
-
-    def with_fields(self, **fields: Any) -> Self:
-        """The same request with further fields."""
-        return type(self)(self.route, {**(self.body or {}), **fields})
 
 
 class ServedPolicy:
@@ -51,11 +34,9 @@ class ServedPolicy:
     def __init__(self, url: object, name: str | None, options: Compute, *, name_flag: str = "--served-model") -> None:
         """Without a `name`, the server is asked for its only model. `options` include `ServedPolicyOptions`."""
         self.url = base_url(url)
-        if not is_valid_url(self.url):
-            raise InputError(f"{self.url} is not a valid URL. It should look like http://localhost:8000/v1.")
         self._options = options
         self._serving = cast(ServedPolicyOptions, options)
-        self._key = ApiKey(self._serving.served_key_variable)
+        self._endpoint = Endpoint(self.url, POLICY, self._serving.served_key_variable, self._serving.served_timeout)
         self._has_answered = False
         self._name_flag = name_flag
         if isinstance(options, Stopping) and as_list(options.stop_token_id):
@@ -106,77 +87,46 @@ class ServedPolicy:
     def ask(self, requests: Sequence[Request], *, one_at_a_time: bool = False) -> list[Reply]:
         """The replies, in order. A batch can change a server's rounding, which `one_at_a_time` avoids."""
         concurrency = 1 if one_at_a_time else self._serving.served_concurrency
-        bodies = wait_for(self._send_all(requests, concurrency), f"{len(requests)} answers from {self.url}")
-        replies = []
-        for body in bodies:
-            try:
-                replies.append(read_reply(json.loads(body)))
-            except (ValueError, LookupError, TypeError, AttributeError):
-                raise RunError(f"{self.url} did not answer with a completion: {self._key.redacted(body)}") from None
-        return replies
+        return self._send(requests, self._reply, concurrency)
+
+    def _reply(self, response: Response) -> Reply:
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            return read_reply(response.json())
+        raise RunError(f"{self.url} did not answer with a completion: {self._endpoint.quoted(response.text)}")
 
     def _only_model(self) -> str:
-        (body,) = wait_for(self._send_all([Request("/models")], 1), f"the list of models from {self.url}")
+        (body,) = self._send([Request("/models")], Response.json, what="the list of models")
         try:
-            names = [str(model["id"]) for model in json.loads(body)["data"]]
-        except (ValueError, LookupError, TypeError):
+            names = [str(model["id"]) for model in body["data"]]
+        except (LookupError, TypeError):
             names = []
         if len(names) != 1:
-            listed = self._key.redacted(", ".join(names)) or "no model"
+            listed = self._endpoint.quoted(", ".join(names)) or "no model"
             raise InputError(f"{self.url} lists {listed}. Name the model with {self._name_flag}.")
         return names[0]
 
-    async def _send_all(self, requests: Sequence[Request], concurrency: int) -> list[str]:
-        """The first error cancels the other requests."""
-        slots = asyncio.Semaphore(concurrency)
-
-        async def send_in_turn(client: openai.AsyncOpenAI, request: Request) -> str:
-            async with slots:
-                return await self._send(client, request)
+    def _send(
+        self, requests: Sequence[Request], read: Callable[[Response], T], concurrency: int = 1, what: str = ""
+    ) -> list[T]:
+        def read_if_accepted(response: Response) -> T:
+            if not response.is_success:
+                raise self._endpoint.error(response, self._advice(response), RequestRefusedError)
+            self._has_answered = True
+            return read(response)
 
         try:
-            async with chat_client(self.url, self._key) as client, asyncio.TaskGroup() as group:
-                tasks = [group.create_task(send_in_turn(client, request)) for request in requests]
-        except ExceptionGroup as errors:
-            first_error = errors.exceptions[0]
-        else:
-            return [task.result() for task in tasks]
-        first_error.__context__ = None  # the client's own exceptions quote the server, which may echo the key
-        raise first_error
+            return self._endpoint.send(requests, read_if_accepted, concurrency, what)
+        except UnreachableError as error:
+            if self._has_answered:
+                raise
+            raise InputError(str(error)) from None
 
-    async def _send(self, client: openai.AsyncOpenAI, request: Request) -> str:
-        timeout = self._serving.served_timeout
-        try:
-            async with asyncio.timeout(timeout):
-                if request.body is None:
-                    body = await client.get(request.route, cast_to=str)
-                else:
-                    body = await client.post(request.route, body=dict(request.body), cast_to=str)
-        except TimeoutError:
-            raise RunError(
-                f"{self.url} gave no answer within {timeout:g} s. Check the server, lower --served-concurrency, or "
-                "raise --served-timeout."
-            ) from None
-        except openai.APIConnectionError as error:
-            cause = self._key.redacted(str(error.__cause__ or "") or str(error))
-            kind = RunError if self._has_answered else InputError
-            raise kind(f"{self.url} cannot be reached ({cause}). Check that the server is running.") from None
-        except openai.APIStatusError as error:
-            raise self._refusal(error.status_code, error.response.text) from None
-        self._has_answered = True
-        return body
-
-    def _refusal(self, status: int, body: str) -> Exception:
-        if status in (401, 403):
-            return InputError(f"{self.url} refused the key ({status}). Set {self._key.variable}.")
-        answered = f"{self.url} answered {status}: {self._key.redacted(body)}"
-        if status in (408, 409, 429) or status >= 500:
-            return RunError(f"{answered} Retries did not help. Check the server, or lower --served-concurrency.")
-        if status == 404:
-            return RequestRefusedError(f"{answered} Check the URL, which usually ends in /v1, and {self._name_flag}.")
-        return RequestRefusedError(
-            f"{answered} If the prompt and --max-new-tokens exceed its context, lower that. If it has no chat "
-            "template, pass --chat-template none."
+    def _advice(self, refusal: Response) -> str:
+        if refusal.is_missing_route:
+            return f"Check the URL, which usually ends in /v1, and {self._name_flag}."
+        return (
+            "If the prompt and --max-new-tokens exceed its context, lower that. If it has no chat template, pass "
+            "--chat-template none."
         )
 
 

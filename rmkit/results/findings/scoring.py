@@ -20,3 +20,14 @@ JUDGE_UNREADABLE = declare(
     ),
     fix="Use a chat model that can answer with a single letter.",
 )
+
+VERDICTS_REUSED = declare(
+    "verdicts-reused",
+    "info",
+    threshold="At least one verdict of a judge's endpoint came from the cache.",
+    meaning=(
+        "The same questions had been asked before. A random sample of them was asked again, and the judge gave the "
+        "stored verdicts. A new model behind the URL that differs on very few pairs can pass that check."
+    ),
+    fix="Nothing. --no-reuse asks every question again.",
+)

@@ -1,0 +1,127 @@
+"""A judge's stored verdicts. They are reused only after it has given some of them again."""
+
+from __future__ import annotations
+
+import math
+import random
+import sqlite3
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from rmkit.console import log
+from rmkit.data.example import digest
+from rmkit.results.cache import cache_folder
+from rmkit.rewards.verdicts import Verdict
+
+WITNESSES_PER_ROOT = 3  # of n stored verdicts, 3 * sqrt(n) are asked for again
+CLOSE_CALL_SHARE = 0.1  # of the witnesses: how many may differ, if each comes back on a further try
+FURTHER_TRIES = 4
+BUSY_SECONDS = 30
+TABLE = "CREATE TABLE IF NOT EXISTS verdicts (question TEXT PRIMARY KEY, verdict TEXT, model TEXT, writer TEXT)"
+
+_afresh = ContextVar("afresh", default=False)
+
+
+@contextmanager
+def afresh() -> Iterator[None]:
+    """Inside this block, and on this thread, no judge reads or stores a verdict."""
+    token = _afresh.set(True)
+    try:
+        yield
+    finally:
+        _afresh.reset(token)
+
+
+class Ruling(NamedTuple):
+    """A verdict, and the model that the server says gave it."""
+
+    verdict: Verdict
+    model: str
+
+
+Keep = Callable[[str, Ruling], None]
+Ask = Callable[[Sequence[str], Keep], object]  # asks questions, and hands over each ruling as it arrives
+
+
+class VerdictCache:
+    """What one judge said. Nothing in a URL tells which weights answer there, so only its behaviour can."""
+
+    def __init__(self, judge: Any, ask: Ask, *, reuse: bool) -> None:
+        """`judge` is all that a verdict depends on, besides the question and the weights."""
+        self._judge = judge
+        self._ask = ask
+        self._reuse = reuse
+        self._writer = uuid.uuid4().hex
+        self._random = random.Random(self._writer)  # other witnesses each time, so that no change stays hidden
+        self._is_broken = False
+
+    def verdicts(self, questions: Sequence[str]) -> tuple[dict[str, Verdict], int]:
+        """The verdict on each question, and how many of them were reused."""
+        distinct = list(dict.fromkeys(questions))
+        known: dict[str, Ruling] = {}  # as the judge gives them in this call
+        reused: dict[str, Ruling] = {}
+        unsaved: dict[str, Ruling] = {}
+        try:
+            for stored in self._stored(distinct) if self._reuse else []:
+                if self._still_holds(stored, known):
+                    reused |= stored
+                else:
+                    unsaved |= {question: known[question] for question in stored if question in known}
+                    log.info(f"The judge does not repeat its stored verdicts, so {len(stored)} are asked for again.")
+            missing = [question for question in distinct if question not in reused and question not in known]
+            self._ask(missing, unsaved.__setitem__)
+        finally:  # verdicts that were paid for outlive an error or a signal
+            self._store(unsaved)
+        verdicts = {question: ruling.verdict for question, ruling in (unsaved | reused).items()}
+        return verdicts, len(reused.keys() - known.keys())
+
+    def _still_holds(self, stored: dict[str, Ruling], known: dict[str, Ruling]) -> bool:
+        """Ask for some of `stored` again, and add the rulings to `known`."""
+        count = min(math.ceil(WITNESSES_PER_ROOT * math.sqrt(len(stored))), len(stored))
+        witnesses = self._random.sample(list(stored), count)
+        self._ask(witnesses, known.__setitem__)
+        differing = [question for question in witnesses if known[question] != stored[question]]
+        if len(differing) > CLOSE_CALL_SHARE * count:
+            return False
+        # A judge that samples, or whose sums depend on its batch, goes either way on a close pair.
+        for _ in range(FURTHER_TRIES):
+            again: dict[str, Ruling] = {}
+            self._ask(differing, again.__setitem__)
+            differing = [question for question in differing if again[question] != stored[question]]
+        return not differing
+
+    def _stored(self, questions: Sequence[str]) -> list[dict[str, Ruling]]:
+        """Grouped by the run that stored them: each run may have met another model."""
+        keys = {self._key(question): question for question in questions}
+        rows = self._execute("SELECT * FROM verdicts WHERE question = ?", [[key] for key in keys])
+        groups: dict[str, dict[str, Ruling]] = defaultdict(dict)
+        for key, name, model, writer in rows:
+            if name in Verdict.__members__ and Verdict[name].is_given:
+                groups[writer][keys[key]] = Ruling(Verdict[name], model)
+        return list(groups.values())
+
+    def _store(self, rulings: dict[str, Ruling]) -> None:
+        """A reply without a verdict is never reused. It is stored only to displace an older verdict."""
+        rows = [[self._key(text), verdict.name, model, self._writer] for text, (verdict, model) in rulings.items()]
+        self._execute("REPLACE INTO verdicts VALUES (?, ?, ?, ?)", rows)
+
+    def _key(self, question: str) -> str:
+        return digest([self._judge, question])
+
+    def _execute(self, statement: str, parameters: list[list[str]]) -> list[Any]:
+        """One transaction. A cache that is damaged, locked or on a full disk costs requests, and never the run."""
+        if not parameters or self._is_broken or _afresh.get():
+            return []
+        try:
+            file = cache_folder("judge") / "verdicts.sqlite"
+            with closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database, database:
+                database.execute(TABLE)
+                return [row for values in parameters for row in database.execute(statement, values)]
+        except (sqlite3.Error, OSError) as error:
+            self._is_broken = True
+            log.warning(f"The judge is asked every question, because its cache cannot be used: {error}.")
+            return []
