@@ -6,8 +6,11 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NotRequired, TypedDict
+
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 
 
 class FunctionCall(TypedDict):
@@ -92,6 +95,10 @@ class Example:
     share: float | None = None  # a pair's soft label: the share of the preference that goes to the first response
     votes: list[float] | None = None  # on a pair: 1 for the first response, 0 for the second, 0.5 for a tie
     annotators: list[str] | None = None  # who cast each vote
+    response_columns: list[dict[str, Any]] | None = None  # each response's own columns, where they can differ
+    # The opening of the answer, which a policy continues. It is no part of `prompt`, and every response includes it.
+    begun: Message | None = None
+    may_be_rendered: bool = False  # the user's message opens with a tag, as those of its file do: it may hold a chat
 
     @property
     def is_chat(self) -> bool:
@@ -103,8 +110,15 @@ class Example:
         """What examples that are not independent have in common; one without a prompt stands alone."""
         return digest(words(self.prompt).strip() or self.responses)
 
+    @property
+    def begun_prompt(self) -> Text:
+        """The prompt, ending in the begun answer if there is one."""
+        return [*as_turns(self.prompt, "user"), self.begun] if self.begun else self.prompt
+
     def pairs(self) -> Iterator[tuple[int, int]]:
         """Every (better, worse) pair of responses."""
+        if len(set(self.ranks)) < 2:
+            return
         for better, worse in itertools.combinations(range(len(self.ranks)), 2):
             if self.ranks[better] < self.ranks[worse]:
                 yield better, worse
@@ -117,3 +131,40 @@ class Example:
         """A row of examples.jsonl."""
         head = {"example_id": self.example_id, "subset": self.subset, "prompt": self.prompt}
         return head | fields | {"columns": self.columns}
+
+
+def with_begun_answer(example: Example) -> Example:
+    """Where the prompt ends in an assistant's turn, that turn becomes the opening of each response."""
+    prompt = example.prompt
+    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
+        return example
+    begun = prompt[-1]
+    responses = [as_turns(response, "assistant") for response in example.responses]
+    if not all(response and response[0]["role"] == "assistant" for response in responses):
+        return example
+    opening = begun["content"]
+    openings = [response[0]["content"] for response in responses]
+    if opening.strip() and opening in openings:  # the prompt is a whole conversation, with one of the answers
+        return replace(example, prompt=prompt[:-1])
+    if not opening.strip() or not all(said.startswith(opening) for said in openings):  # else they are whole already
+        responses = [[continued(begun, first), *later] for first, *later in responses]
+    return replace(example, prompt=prompt[:-1], responses=list(responses), begun=begun)
+
+
+def continued(begun: Message, rest: Message) -> Message:
+    """The whole turn, from its opening and what follows that."""
+    opening = begun["content"]
+    reasoning = begun.get("reasoning_content", "")
+    if "reasoning_content" in rest and is_open_thought(opening):
+        reasoning = opening.lstrip().removeprefix(THINK_OPEN).lstrip()
+        opening = ""
+    whole = rest.copy()
+    whole["content"] = opening + rest["content"]
+    if reasoning:
+        whole["reasoning_content"] = reasoning + rest.get("reasoning_content", "")
+    return whole
+
+
+def is_open_thought(content: str) -> bool:
+    """Whether the text stops inside its reasoning."""
+    return content.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in content

@@ -81,7 +81,7 @@ class Source:
         unseen_attributes = set(self.attributes)
         for part in parts:
             for example in self._usable_examples(part, tally):
-                content = digest([example.prompt, example.responses])
+                content = digest([example.begun_prompt, example.responses])
                 key = int(content, 16)
                 example.example_id = f"{content}-{occurrences[key]}"
                 occurrences[key] += 1
@@ -233,12 +233,13 @@ def grouped_by_prompt(examples: Iterable[Example]) -> Iterator[Example]:
     """Rated single responses become one ranked example for each prompt."""
     groups: dict[str, list[Example]] = {}
     for example in examples:
-        groups.setdefault(digest([example.prompt, example.tools, example.template_kwargs]), []).append(example)
+        context = [example.begun_prompt, example.tools, example.template_kwargs]
+        groups.setdefault(digest(context), []).append(example)
     for group in groups.values():
-        rated: list[tuple[float, Text, list[int]]] = []
+        rated: list[tuple[float, Text, Example]] = []
         for example in group:
             for rating, response in zip(example.ratings or [], example.responses, strict=True):
-                rated.append((rating, response, example.row_numbers))
+                rated.append((rating, response, example))
         rated.sort(key=lambda entry: -entry[0])
         ratings = [rating for rating, _, _ in rated]
         yield replace(
@@ -247,5 +248,6 @@ def grouped_by_prompt(examples: Iterable[Example]) -> Iterator[Example]:
             ranks=ranks_of(ratings),
             ratings=ratings,
             rows=len(group),
-            row_numbers=[number for _, _, numbers in rated for number in numbers],
+            row_numbers=[number for _, _, row in rated for number in row.row_numbers],
+            response_columns=[row.columns for _, _, row in rated],
         )

@@ -13,6 +13,7 @@ from rmkit.data.layouts.messages import is_message, roles_in_text
 from rmkit.data.layouts.row import Layout, Row
 from rmkit.data.layouts.unused import is_attribute
 from rmkit.data.remarks import Kind
+from rmkit.data.sources.records import column_key
 from rmkit.errors import InputError, brief
 
 ITEM_TEXT_KEYS = (*NAMES["completion"], "text", "content", "messages")
@@ -59,7 +60,20 @@ def _read(row: Row) -> Example:
     if len(ranking.merit) != len(values):
         raise BadRow(f"{len(values)} responses need as many scores or ranks")
     row.ranked_by = ranking.source
-    return build(row, values, ranking.merit, rated=ranking.rated)
+    example = build(row, values, ranking.merit, rated=ranking.rated)
+    if len(items) == len(values):
+        best_first = sorted(range(len(items)), key=lambda index: -ranking.merit[index])
+        example.response_columns = [_own_columns(items[index]) for index in best_first]
+    return example
+
+
+def _own_columns(item: Fields) -> dict[str, Any]:
+    """The short fields of a response's object, such as the model that wrote it."""
+    return {
+        name: value
+        for name, value in item.rest().items()
+        if column_key(name) not in ITEM_TEXT_KEYS and isinstance(value, str | int | float) and len(str(value)) <= 200
+    }
 
 
 def _numbers(values: Any, name: str) -> list[float]:

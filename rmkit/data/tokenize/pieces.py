@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rmkit.data.example import Message, ToolCall
+from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Message, ToolCall
 
 Span = tuple[int, int]
 
@@ -22,8 +22,6 @@ TOOL_CALL = "tool call"
 TOOL_DEFINITION = "tool definition"
 CONTENT_KINDS = {"assistant": ANSWER, "tool": "tool result"}
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
 MARK = re.compile("\ue000(\\d+)\ue001")  # private-use characters, which templates pass through
 
 

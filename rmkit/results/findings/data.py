@@ -126,7 +126,8 @@ TRAIN_OVERLAP = declare(
 LENGTH_PREDICTS_LABEL = declare(
     "length-predicts-label",
     "warning",
-    threshold="The longer answer wins more than 65% of the pairs, and a coin would do so with a chance below 0.1%.",
+    threshold="The longer answer, or the shorter one, wins more than 65% of the pairs, and a coin would do so with a "
+    "chance below 0.1%.",
     meaning="A model can reach a good accuracy by preferring long answers, without learning anything else.",
     fix="Judge a model by its gain over the longer-wins baseline, and train with `rmkit train-rm --harden`.",
 )
