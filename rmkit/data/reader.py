@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rmkit.data.example import BadRow, Example, Text, digest, words
+from rmkit.data.layouts import cells
 from rmkit.data.layouts.attributes import rated_names
 from rmkit.data.layouts.building import ranks_of
 from rmkit.data.layouts.fields import KNOWN, NAMES
@@ -26,6 +28,7 @@ from rmkit.options.tables import Table
 
 __all__ = ["Data", "Need", "Source", "Tally", "grouped_by_prompt"]
 
+LINEAGE_COLUMN = "rmkit_lineage"
 SAMPLE_ROWS = 100
 SAMPLE_CHARACTERS = 2 * MAX_ROW_CHARACTERS
 
@@ -106,7 +109,7 @@ class Source:
         remaining = None if self.limit is None else self.limit - tally.read
         if remaining == 0:
             return
-        records = object_records(part)
+        records = _without_lineage(object_records(part), tally)
         head = self._head(records)
         sample = [record.value for record in head if isinstance(record.value, dict)]
         rows = islice(chain(head, records), remaining)
@@ -217,6 +220,24 @@ class Source:
         if not self.keep_identical and all(response == example.responses[0] for response in example.responses):
             return "identical"
         return None
+
+
+def _without_lineage(records: Records, tally: Tally) -> Records:
+    """The column that says which rewards shaped a row goes to the tally, and is no part of the example."""
+    seen = set(tally.lineages)
+    for record in records:
+        names = record.value if isinstance(record.value, dict) else ()
+        name = next((name for name in names if column_key(name) == LINEAGE_COLUMN), None)
+        if name:
+            fields = dict(record.value)
+            cell = fields.pop(name)
+            text = cell if isinstance(cell, str) else json.dumps(cell, default=str)
+            if not cells.is_empty(cell) and text not in seen:
+                seen.add(text)
+                tally.lineages.append(text)
+            yield record._replace(value=fields)
+        else:
+            yield record
 
 
 def _share_of_bad_rows(reader: PartReader, records: list[Record]) -> float:

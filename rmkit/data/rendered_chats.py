@@ -44,7 +44,7 @@ def opening_tag(prompt: Text) -> str | None:
 def usual_tag(prompts: Sequence[Text]) -> str | None:
     """The tag with which most of these prompts begin.
 
-    A program renders a whole file. One message among others that looks like a chat is what a user typed, and stays text.
+    A program renders a whole file. A rare message that looks like a chat is what a user typed, and stays text.
     """
     tags = [opening_tag(prompt) for prompt in prompts]
     return next((tag for tag in set(tags) if 2 * tags.count(tag) > len(tags)), None)

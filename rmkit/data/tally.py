@@ -32,6 +32,7 @@ class Tally:
     notes: Counter[str] = field(default_factory=Counter)  # about kept rows
     ranked_by: list[str] = field(default_factory=list)  # what decided which response is better
     remarks: dict[str, dict[str, Occurrence]] = field(default_factory=dict)  # by kind, then by subject
+    lineages: list[str] = field(default_factory=list)  # the distinct cells of the lineage column
 
     def drop(self, reason: str, where: str, rows: int = 1) -> None:
         """Count rows that are not used."""
@@ -52,7 +53,8 @@ class Tally:
 
     def as_dict(self) -> dict[str, Any]:
         """The `data` entry of summary.json."""
-        return vars(self) | {"kept": self.kept, "dropped": dict(self.dropped), "notes": dict(self.notes)}
+        shown = {name: value for name, value in vars(self).items() if name != "lineages"}
+        return shown | {"kept": self.kept, "dropped": dict(self.dropped), "notes": dict(self.notes)}
 
     def check(self, max_share: float) -> None:
         """Refuse data of which nothing is left, or of which more than `max_share` is lost."""
