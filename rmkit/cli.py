@@ -13,6 +13,7 @@ import typer
 import rmkit
 from rmkit.app.summaries import SUMMARIES
 from rmkit.errors import InputError, RunError
+from rmkit.training.signals import ending_on_sigterm
 
 app = typer.Typer(
     help="Train reward models, check SFT models and run DPO, fast, with reports on whether to trust the result.\n\n"
@@ -90,8 +91,7 @@ def _from_trl(
     _exit_with(lambda: rmkit.from_trl(trainer, *context.args))
 
 
-def main() -> None:
-    """The `rmkit` program."""
+def _add_commands() -> None:
     asked = next((word.replace("_", "-") for word in sys.argv[1:] if not word.startswith("-")), None)
     for name, summary in SUMMARIES.items():
         if name == asked:
@@ -99,4 +99,16 @@ def main() -> None:
         else:  # importing the options would make `rmkit --help` slow
             app.command(name, help=summary)(lambda: None)
     app.command("from-trl", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_from_trl)
-    app(prog_name="rmkit")
+
+
+def main() -> None:
+    """The `rmkit` program."""
+    try:
+        with ending_on_sigterm():
+            _add_commands()
+            app(prog_name="rmkit")
+    except RunError as error:  # SIGTERM came before the command began
+        if os.environ.get("RMKIT_TRACEBACK"):
+            raise
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(3)

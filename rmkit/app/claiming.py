@@ -35,7 +35,7 @@ def _resumes(options: Output) -> bool:
     return getattr(options, "resume", False)
 
 
-def _new_default_folder(command: str) -> Path:
+def new_default_folder(command: str) -> Path:
     """It is created at once, so that two runs that start in the same second get a folder each."""
     while True:
         path = dated_folder(Path("reports"), f"{command}_")
@@ -88,7 +88,7 @@ def _claim(command: str, options: Output) -> Iterator[Claim]:
         path = Path(options.out).expanduser()
         is_new = not os.path.lexists(path)
     else:
-        path = _new_default_folder(command)
+        path = new_default_folder(command)
         is_new = True
     if not is_new and not (path / ".lock").exists():  # not even a lock file may appear in a folder that is refused
         _check(path, command, options)

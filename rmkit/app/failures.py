@@ -84,7 +84,7 @@ def as_run_error(error: BaseException, options: Options | None = None) -> RunErr
     if isinstance(error, RunError):
         return error
     if isinstance(error, KeyboardInterrupt):
-        return RunError("Interrupted.")
+        return RunError(str(error) or "Interrupted.")
     text = clipped(str(error))
     if isinstance(error, SystemExit):
         return RunError(f"sys.exit({text}) was called before the run had finished ({_place(error)}). Remove that call.")

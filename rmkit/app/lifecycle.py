@@ -11,6 +11,7 @@ from rmkit.app.failures import as_run_error
 from rmkit.console import is_main_process, log
 from rmkit.errors import InputError
 from rmkit.options.base import Output
+from rmkit.reporting.outcome import first_line
 from rmkit.reporting.page import write_report
 from rmkit.results.decision import DO_NOT_SHIP, LABELS, SHIP, UNPROVEN, stored_decision
 from rmkit.results.findings.run import RUN_BROKE
@@ -32,7 +33,7 @@ def announce(run: Run) -> Run:
         style = SEVERITY_STYLES[finding.severity]
         log.info(f"{finding.severity} [{finding.code}] {finding.message}", extra={"style": style})
         log.info(f"  Fix: {finding.fix}")
-    verdict = run.summary["verdict"]
+    verdict = first_line(run)
     decision = stored_decision(run.summary)
     if decision is None or run.status == "broken":
         log.info(verdict, extra={"style": STATUS_STYLES[run.status]})
@@ -64,6 +65,8 @@ def _record_failure(folder: RunFolder, error: BaseException, options: Output) ->
     folder.record(Result(findings=[RUN_BROKE(message)]))
     with suppress(OSError):  # a full disk must not hide the first error
         _draw(folder.close(f"The run broke. {message}"))
+    if isinstance(error, KeyboardInterrupt) and hasattr(options, "resume"):
+        log.info(f"To go on, pass --out {folder.path} --resume.")
 
 
 def _reopen_finished(folder: RunFolder) -> Run:

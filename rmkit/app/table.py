@@ -19,6 +19,7 @@ from rmkit.options.inspect import InspectOptions
 from rmkit.options.sample import SampleOptions
 from rmkit.options.serve import ServeOptions
 from rmkit.results.record import Run
+from rmkit.training.signals import ending_on_sigterm
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Command:
     positional: str = ""  # the option that is given without a flag
     on_bad_options: Callable[[Mapping[str, Any], InputError], None] | None = None
 
+    @ending_on_sigterm()
     def call(self, given: Mapping[str, Any]) -> Run:
         """Run the command. Apart from Ctrl-C, every failure leaves it as an InputError or a RunError."""
         try:

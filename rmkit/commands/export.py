@@ -24,7 +24,7 @@ from rmkit.results.decision import UNPROVEN
 from rmkit.results.dependencies import ADAPTER_CONFIG, RECORD
 from rmkit.results.files import write_json
 from rmkit.results.record import Run
-from rmkit.results.safety import check_model_destination, inputs_of, run_of_model, staged_model
+from rmkit.results.safety import claimed_model_folder, inputs_of, run_of_model, staged_model
 from rmkit.results.safety.ownership import CHECKPOINT_NAME
 from rmkit.results.weight_files import MODEL_FILES
 
@@ -173,11 +173,11 @@ def main(options: ExportOptions) -> Run:
     if not pretrained.is_local or not pretrained.record:
         raise InputError(f"{options.run} is not a training run of rmkit. Name the --out of one, or a checkpoint.")
     run = _training_run(pretrained)
-    out = check_model_destination("--out", Path(options.out), inputs_of(options), overwrite=options.overwrite)
-    try:
-        files = _export(pretrained, run, out, options)
-    except DependencyChangedError as error:
-        raise RunError(f"A model that differs from the run's own outputs is not exported. {error}") from error
-    if options.push_to_hub:
-        _push(out, options.push_to_hub, options.private, files)
+    with claimed_model_folder("--out", Path(options.out), inputs_of(options), overwrite=options.overwrite) as out:
+        try:
+            files = _export(pretrained, run, out, options)
+        except DependencyChangedError as error:
+            raise RunError(f"A model that differs from the run's own outputs is not exported. {error}") from error
+        if options.push_to_hub:
+            _push(out, options.push_to_hub, options.private, files)
     return Exported(out, run.summary)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import csv
 import json
 import math
+import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,21 +29,50 @@ def replacing(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
         yield file
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create a folder, keep other rmkit runs out of it, and clear the drafts that a kill left there.
-
-    The system frees the lock when its holder dies, so a kill never leaves a folder stuck.
-    """
-    lock = FileLock(folder / ".lock", timeout=0)
+def _acquired(file: Path, folder: Path) -> FileLock:
+    """The system frees a lock when its holder dies, so a kill never leaves a folder stuck."""
+    lock = FileLock(file, timeout=0)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(f"Another rmkit run is using {folder}. Wait for it, or choose another --out.") from None
+        raise InputError(f"Another rmkit run is using {folder}. Wait for it, or choose another folder.") from None
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+    return lock
+
+
+def _lock_beside(folder: Path) -> Path:
+    real = Path(os.path.realpath(folder))
+    return real.parent / f".rmkit-lock-{zlib.crc32(os.fsencode(real.name)):08x}"
+
+
+@contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """Keep other rmkit runs from a folder that will be replaced whole, and so cannot hold its own lock."""
+    file = _lock_beside(folder)
+    lock = _acquired(file, folder)
     try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file
+            file.unlink()
+        lock.release()
+
+
+def _refuse_if_reserved(folder: Path) -> None:
+    if os.path.lexists(_lock_beside(folder)):
+        with reserved(folder):  # a kill left the file
+            pass
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create a folder, keep other rmkit runs out of it, and clear the drafts that a kill left there."""
+    _refuse_if_reserved(folder)
+    lock = _acquired(folder / ".lock", folder)
+    try:
+        _refuse_if_reserved(folder)  # again: whoever reserves it from now on finds it not empty
         clear_drafts(folder)
         yield
     finally:

@@ -22,7 +22,7 @@ from rmkit.results import findings
 from rmkit.results.result import Result
 from rmkit.training.checkpoints import Checkpoint, CheckpointWriter
 from rmkit.training.gradients import StepGradient
-from rmkit.training.history import StepMetrics, is_finite, non_finite_streak
+from rmkit.training.history import StepMetrics, is_finite, non_finite_streak, progress_note
 from rmkit.training.listeners import Listener
 from rmkit.training.optimizer import Optimizer, OptimizerState
 from rmkit.training.plan import Plan
@@ -106,6 +106,8 @@ class Loop:
             except BaseException:
                 self._save_after_failure(even_at_start=bool(signals))
                 raise
+        if signals:  # it came while the last checkpoint was being saved
+            raise self._interruption(signals[0])
         return self._finish()
 
     def _is_done(self) -> bool:
@@ -122,7 +124,7 @@ class Loop:
                 self._mark_safe_point()
             for listener in self.listeners:
                 listener.after_step(self.history)
-            advance(1, f"loss {row['loss']:.4f}")
+            advance(1, progress_note(row))
             self._check_finite()
             received = [name for names in self.world.gather(signals) for name in names]
             if received or (is_finite(row) and step % self.save_steps == 0) or self._is_done():
@@ -199,9 +201,8 @@ class Loop:
             )
 
     def _interruption(self, signal_name: str) -> RunError:
-        return RunError(
-            f"Interrupted by {signal_name} after step {len(self.history)} of {self.plan.steps}. Go on with --resume."
-        )
+        advice = " Go on with --resume." if self.checkpoints else ""
+        return RunError(f"Interrupted by {signal_name} after step {len(self.history)} of {self.plan.steps}.{advice}")
 
     def _mark_safe_point(self) -> None:
         self._safe_point = _SafePoint(len(self.history), self.task.state(), self.optimizer.loss_scale)

@@ -1,12 +1,20 @@
-"""SIGTERM and Ctrl-C during training: stop where the weights are whole, so that the run can save."""
+"""SIGTERM ends a command as Ctrl-C does. During training both wait until the weights are whole, and can be saved."""
 
 from __future__ import annotations
 
+import _thread
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from rmkit.errors import RunError
+
+TERMINATED = "Interrupted by SIGTERM."
+REPEAT_SECONDS = 1.0
 
 
 class _State(threading.local):
@@ -15,17 +23,59 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.received: list[str] = []
         self.interruptible = False
+        self.reminder: threading.Timer | None = None  # set once `ending_on_sigterm` has had its signal
 
 
 _state = _State()
 
 
 class StopRequested(KeyboardInterrupt):
-    """A signal inside `interruptible`. It is no Exception, so that a reward function's `except` cannot swallow it."""
+    """A signal that ends the work at once. It is no Exception, so that `except Exception` cannot swallow it."""
 
 
 class StopNow(KeyboardInterrupt):
     """A second Ctrl-C. It can come in the middle of a weight update, so nothing is saved."""
+
+
+def _is_stopping() -> bool:
+    """Whether the code that runs now is cleaning up after an interruption."""
+    error = sys.exc_info()[1]
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
+def _terminate(number: int, _frame: FrameType | None) -> None:
+    """A bare `except` in a reward function swallows the exception, so it is raised again until the command ends."""
+    if _state.reminder:
+        _state.reminder.cancel()
+    _state.reminder = threading.Timer(REPEAT_SECONDS, _thread.interrupt_main, [number])
+    _state.reminder.daemon = True
+    _state.reminder.start()
+    if not _is_stopping():
+        raise StopRequested(TERMINATED)
+
+
+@contextmanager
+def ending_on_sigterm() -> Iterator[None]:
+    """SIGTERM unwinds the block, which removes drafts and records the run, and leaves it as a RunError.
+
+    It does nothing where SIGTERM has a handler already: the calling program's, or that of an outer block.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    try:
+        signal.signal(signal.SIGTERM, _terminate)
+        yield
+    except StopRequested as stop:
+        raise RunError(str(stop)) from None
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if _state.reminder:
+            _state.reminder.cancel()
+            _state.reminder = None
 
 
 def _handle(number: int, _frame: FrameType | None) -> None:
@@ -36,6 +86,16 @@ def _handle(number: int, _frame: FrameType | None) -> None:
     if _state.interruptible:
         _state.interruptible = False  # a further signal must not cut the clean-up short
         raise StopRequested(f"Interrupted by {name}.")
+
+
+def _reset_in_child() -> None:
+    """A reward function's process pool ends its workers with SIGTERM."""
+    if signal.getsignal(signal.SIGTERM) in (_terminate, _handle):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_reset_in_child)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from rmkit.results.safety.destinations import (
     check_nightly_destination,
     check_page_destination,
     check_run_destination,
+    claimed_model_folder,
 )
 from rmkit.results.safety.inputs import Input, inputs_of, is_read
 from rmkit.results.safety.ownership import discard_checkpoint, own_checkpoints, remove_run, vacate
@@ -23,6 +24,7 @@ __all__ = [
     "check_nightly_destination",
     "check_page_destination",
     "check_run_destination",
+    "claimed_model_folder",
     "discard_checkpoint",
     "inputs_of",
     "is_read",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from rmkit.errors import InputError
+from rmkit.results.files import reserved
 from rmkit.results.previous_runs import owner_of_kept_model, previous_runs
 from rmkit.results.record import Run
 from rmkit.results.safety.inputs import Input, real_path, refuse_overlap
@@ -106,6 +108,16 @@ def check_model_destination(option: str, out: Path, inputs: Sequence[Input], *, 
     if not overwrite:
         raise InputError(f"{out} is not empty. Name a new folder, or pass --overwrite to replace the earlier export.")
     return folder
+
+
+@contextmanager
+def claimed_model_folder(
+    option: str, out: Path, inputs: Sequence[Input], *, overwrite: bool | None = None
+) -> Iterator[Path]:
+    """`check_model_destination`, with no other command able to write there until the block ends."""
+    folder = check_model_destination(option, out, inputs, overwrite=overwrite)  # a refusal leaves no trace
+    with reserved(folder):
+        yield check_model_destination(option, out, inputs, overwrite=overwrite)
 
 
 def check_nightly_destination(out: Path, inputs: Sequence[Input]) -> None:
