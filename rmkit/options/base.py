@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic.fields import FieldInfo
 
 from rmkit.errors import InputError, brief, clipped, nearest
+from rmkit.options.keys import without_old_defaults
 from rmkit.options.paths import OBJECT_OPTIONS, anchored_option, follow_move, lived_in_memory
 from rmkit.options.yaml_files import read_yaml as read_yaml
 
@@ -114,6 +115,7 @@ def _read_config(path: Any) -> dict[str, Any]:
     values = read_yaml(os.fspath(path))
     if "config" in values:
         raise InputError(f"{path} has the key `config`, but one file cannot include another. Merge the two.")
+    values = without_old_defaults(values, Path(path).expanduser())
     return follow_move(values, Path(path).expanduser().parent)
 
 

@@ -90,8 +90,9 @@ def _handle(number: int, _frame: FrameType | None) -> None:
 
 def _reset_in_child() -> None:
     """A reward function's process pool ends its workers with SIGTERM."""
-    if signal.getsignal(signal.SIGTERM) in (_terminate, _handle):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
+        if signal.getsignal(number) in (_terminate, _handle):
+            signal.signal(number, usual)
 
 
 if os.name == "posix":
