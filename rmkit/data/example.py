@@ -99,6 +99,7 @@ class Example:
     # The opening of the answer, which a policy continues. It is no part of `prompt`, and every response includes it.
     begun: Message | None = None
     may_be_rendered: bool = False  # the user's message opens with a tag, as those of its file do: it may hold a chat
+    written: list[Text] | None = None  # sampled responses as the policy wrote them, which a reward function gets
 
     @property
     def is_chat(self) -> bool:

@@ -113,7 +113,8 @@ class Renderer:
             for token in tokenizer.added_tokens_decoder.values()
             if token.content in (sources if token.special else headers) and token.content.strip()
         }
-        return (spellings | named | self._stops) - {THINK_OPEN, THINK_CLOSE}
+        stops = {stop for stop in self._stops if not stop.startswith("</")}  # a tag such as </answer> is also text
+        return (spellings | named | stops) - {THINK_OPEN, THINK_CLOSE}
 
     def is_templated(self, example: Example) -> bool:
         """Whether the example goes through the chat template. Text that is already rendered does not."""
