@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -22,12 +22,14 @@ from rmkit.errors import InputError
 from rmkit.generation.answers import Answer, read_answer
 from rmkit.generation.base import Generator, Keys
 from rmkit.generation.generators import generator_for
-from rmkit.generation.samples import Sampling
+from rmkit.generation.samples import Sample, Sampling
+from rmkit.generation.stop_strings import StopStrings, TokenBytes
 from rmkit.hardware import Hardware
 from rmkit.models.loading import load_model
 from rmkit.models.pretrained import Pretrained
 from rmkit.models.tuning import Tuning
-from rmkit.options.compute import Compute, TrainingCompute
+from rmkit.options.base import as_list
+from rmkit.options.compute import Compute, Stopping, TrainingCompute
 from rmkit.results.findings import Finding
 
 
@@ -45,14 +47,29 @@ class Model:
     encoder: Encoder
     engine: Engine
     generator: Generator
+    parses_for_functions: bool = False  # a reward function gets its answers parsed, as a reward model does
 
-    def stops(self, texts: Sequence[str] = (), ids: Sequence[int] = ()) -> tuple[int, ...]:
-        """Every token that any of the model's files calls an end, and those that the user adds as text or by id."""
+    def sampling(self, options: Stopping) -> Sampling:
+        """How the options say to sample from this model."""
         tokenizer = self.pretrained.tokenizer
-        added = [*ids, *map(self._stop_token, texts)]
+        added = as_list(options.stop_token_id)
         for token in added:
             if not 0 <= token < len(tokenizer):
                 raise InputError(f"--stop-token-id {token} is not among the tokenizer's {len(tokenizer)} tokens.")
+        texts = options.stop_strings
+        strings = StopStrings(texts, TokenBytes(tokenizer.backend_tokenizer)) if texts else None
+        # One that is a whole token is a stop token too, which the saved model's generation config can name.
+        for text in texts:
+            tokens = tokenizer.encode(text, add_special_tokens=False)
+            if strings and len(tokens) == 1 and strings.end(tokens):
+                added = [*added, *tokens]
+        stops = self.stops(ids=added)
+        return Sampling(options.max_new_tokens, stops, options.temperature, options.top_k, options.top_p, strings)
+
+    def stops(self, texts: Sequence[str] = (), ids: Sequence[int] = ()) -> tuple[int, ...]:
+        """Every token that any of the model's files calls an end, and those that the user adds."""
+        tokenizer = self.pretrained.tokenizer
+        added = [*ids, *map(self._stop_token, texts)]
         # The first is the one that training teaches.
         ends = [tokenizer.eos_token_id, self.encoder.turn_end]
         if self.encoder.rendering.wraps_plain:
@@ -79,8 +96,12 @@ class Model:
         groups = self.generator.generate([prompt for _, prompt in items], keys, sampling, advance)
         answers = []
         for (example, prompt), samples in zip(items, groups, strict=True):
-            answers.append([read_answer(self.encoder, example, prompt, sample) for sample in samples])
+            answers.append([self._read(example, prompt, sampling.cut(sample)) for sample in samples])
         return answers
+
+    def _read(self, example: Example, prompt: Ids, sample: Sample) -> Answer:
+        answer = read_answer(self.encoder, example, prompt, sample)
+        return replace(answer, written=answer.response) if self.parses_for_functions else answer
 
 
 def _wants_fp8(options: Compute) -> bool:

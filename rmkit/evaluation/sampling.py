@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from rmkit.console import progress
-from rmkit.data.example import Example
+from rmkit.data.example import Example, Text
 from rmkit.distributed.processes import World
-from rmkit.generation.answers import Answer
+from rmkit.generation.answers import Answer, as_written
 from rmkit.generation.samples import Sampling
 from rmkit.runtime import Model
 
@@ -39,13 +40,29 @@ def sample_one_each(
     return [group[0] for group in sample_answers(model, examples, sampling, seed, world, label)]
 
 
+class Said(Protocol):
+    """An answer from any policy, in the two forms that rewards get."""
+
+    @property
+    def response(self) -> Text:
+        """Parsed, for a model or a judge."""
+
+    @property
+    def written(self) -> Text | None:
+        """For a function. None where only the parsed form is known."""
+
+
+def answered_by(example: Example, answers: Sequence[Said]) -> Example:
+    """The example with these answers in place of its own responses."""
+    responses = [answer.response for answer in answers]
+    written = [answer.written or as_written(answer.response) for answer in answers]
+    return replace(example, responses=responses, written=written, response_columns=None, all_turns=False)
+
+
 def with_answers(
     examples: Sequence[Example], groups: Sequence[Sequence[Answer]]
 ) -> tuple[list[Example], list[list[list[int]]]]:
     """What a reward is called with: the examples with the answers as their responses, and the sampled token ids."""
-    answered = [
-        replace(example, responses=[answer.response for answer in group], all_turns=False)
-        for example, group in zip(examples, groups, strict=True)
-    ]
+    answered = [answered_by(example, group) for example, group in zip(examples, groups, strict=True)]
     ids = [[answer.sample.ids.tolist() for answer in group] for group in groups]
     return answered, ids

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
-from rmkit.data.example import Example, Message, Text, full_text
+from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Example, Message, Text, full_text
 from rmkit.data.tokenize.encoder import Encoder
+from rmkit.data.tokenize.parsing import stays_in_text
 from rmkit.data.tree import Ids
 from rmkit.generation.samples import Sample
+
+FINAL_ANSWER = "final_answer"
 
 
 @dataclass
@@ -16,21 +20,22 @@ class Answer:
 
     sample: Sample
     text: str  # the final answer alone: no reasoning, tool call or control token
-    response: Text  # in its example's form, for a reward; a message holds the reasoning and tool calls apart
+    response: Text  # in its example's form, for a model or a file; a message holds the reasoning and tool calls apart
     reasoning: str = ""
     reasoning_unclosed: bool = False  # the sample ended inside its reasoning
     stray_token: int | None = None  # the first control token that has no place in an answer
+    written: Text | None = None  # the same for a reward function: its content is all that the model wrote
 
     @property
     def length(self) -> int:
-        """Tokens, not counting the one that stops."""
+        """Tokens, not counting the one at which it stopped."""
         return len(self.sample.ids) - self.sample.finished
 
 
 def read_answer(encoder: Encoder, example: Example, prompt: Ids, sample: Sample) -> Answer:
     """Parse a sample that was drawn after `prompt`, the example's encoded prompt."""
     ids = sample.ids.tolist()
-    stop = ids.pop() if sample.finished else None
+    stop = ids.pop() if sample.finished and _only_ends(encoder, ids[-1]) else None
     parsed = encoder.parse_sample(example, prompt, ids, stop)
     message: Message = {"role": "assistant", "content": parsed.text}
     if parsed.tool_calls:
@@ -39,4 +44,44 @@ def read_answer(encoder: Encoder, example: Example, prompt: Ids, sample: Sample)
     response: Text = full_text([message]) if not example.is_chat else [message]
     if parsed.reasoning:
         message["reasoning_content"] = parsed.reasoning
-    return Answer(sample, parsed.text, response, parsed.reasoning, parsed.reasoning_unclosed, parsed.stray_token)
+    written: Text = [with_text(message, parsed.written)] if example.is_chat else parsed.written
+    return Answer(
+        sample, parsed.text, response, parsed.reasoning, parsed.reasoning_unclosed, parsed.stray_token, written
+    )
+
+
+def _only_ends(encoder: Encoder, stop: int) -> bool:
+    return stop in (encoder.tokenizer.eos_token_id, encoder.turn_end) or not stays_in_text(encoder.controls, stop)
+
+
+def with_text(message: Message, written: str) -> Message:
+    """A parsed message whose content is all that was written. Where that is more, the final answer gets its own key."""
+    has_more = written.strip() != message["content"].strip()
+    return cast(Message, {**message, "content": written} | ({FINAL_ANSWER: message["content"]} if has_more else {}))
+
+
+def without_text(message: Message) -> Message:
+    """The inverse of `with_text`."""
+    fields = dict(message)
+    if isinstance(fields.get(FINAL_ANSWER), str):
+        fields["content"] = fields.pop(FINAL_ANSWER)
+    return cast(Message, fields)
+
+
+def written_responses(example: Example) -> list[Text]:
+    """The responses as a reward function gets them."""
+    return example.written or [as_written(response) for response in example.responses]
+
+
+def as_written(response: Text) -> Text:
+    """A stored response in the form of a sampled one: its content holds its reasoning too, in tags."""
+    if isinstance(response, str):
+        return response
+    return [_with_reasoning(message) for message in response]
+
+
+def _with_reasoning(message: Message) -> Message:
+    content = message["content"]
+    if not message.get("reasoning_content") or THINK_CLOSE in content or FINAL_ANSWER in message:
+        return message
+    return with_text(message, f"{THINK_OPEN}\n{message['reasoning_content']}\n{THINK_CLOSE}\n\n{content}")

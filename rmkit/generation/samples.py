@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rmkit.data.tree import Ids
+from rmkit.generation.stop_strings import StopStrings
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,26 @@ class Sampling:
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
+    stop_strings: StopStrings | None = None  # a generator may draw past one, since `cut` ends the sample there
+
+    def end(self, ids: ArrayLike) -> int | None:
+        """The number of tokens up to and including the first that ends the sample, or None if none does."""
+        ends = (np.flatnonzero(np.isin(ids, self.stops))[:1] + 1).tolist()
+        by_text = self.stop_strings.end(ids) if self.stop_strings else None
+        return min([*ends, by_text] if by_text else ends, default=None)
+
+    def cut(self, sample: Sample) -> Sample:
+        """The sample without what was drawn after a stop string."""
+        end = self.stop_strings.end(sample.ids) if self.stop_strings else None
+        return sample if end is None else Sample(sample.ids[:end], sample.logps[:end], True)
 
 
 @dataclass
 class Sample:
-    """`ids` includes the stop token where there is one. `logps` are the sampler's own, at temperature 1."""
+    """A finished one ends with a stop token, or with the token that completes a stop string.
+
+    `logps` are the sampler's own, at temperature 1.
+    """
 
     ids: Ids
     logps: NDArray[np.float32]

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from rmkit.console import Advance
 from rmkit.data.tree import Ids, Tree
@@ -18,6 +18,7 @@ from rmkit.engine.padding import length_sorted_batches, pad_rows, pad_token
 from rmkit.engine.thresholds import RopeSwitch
 from rmkit.generation.base import Keys
 from rmkit.generation.samples import Sample, Sampling
+from rmkit.generation.stop_strings import StopStrings
 from rmkit.models import internals
 from rmkit.models.library_errors import quietly
 from rmkit_kernels.sampling import cutoff, sample
@@ -42,6 +43,19 @@ class _KeyedSampler:
         self.tokens.append(tokens)
         self.logps.append(logps)
         return torch.full_like(logits, -torch.inf).scatter(1, tokens[:, None], 0.0)
+
+
+class _StopsAtStrings:
+    """A stopping criterion over the tokens that `sampler` has drawn."""
+
+    def __init__(self, sampler: _KeyedSampler, strings: StopStrings) -> None:
+        self._sampler = sampler
+        self._strings = strings
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        count = len(self._sampler.tokens)
+        drawn = input_ids[:, -count:].cpu().numpy()
+        return input_ids.new_tensor([self._strings.end(row, count - 1) is not None for row in drawn]).bool()
 
 
 class StockGenerator:
@@ -106,12 +120,14 @@ class StockGenerator:
 
     def _sample(self, prompts: list[Ids], keys: Keys, sampling: Sampling) -> list[Sample]:
         engine = self._engine
+        strings = sampling.stop_strings
         sampler = _KeyedSampler(upload(keys.reshape(-1, 2), engine.hardware.device), sampling)
         inputs = pad_rows(engine, prompts, left=not engine.inner.config.is_encoder_decoder)
         if self._rope_switch and self._rope_switch.dynamic:
             internals.reset_dynamic_rope(engine.inner)
+        criteria = StoppingCriteriaList([_StopsAtStrings(sampler, strings)] if strings else [])
         with quietly(), engine.own_layers():
-            engine.inner.generate(**inputs, logits_processor=LogitsProcessorList([sampler]))
+            engine.inner.generate(**inputs, logits_processor=LogitsProcessorList([sampler]), stopping_criteria=criteria)
         tokens = torch.stack(sampler.tokens, 1).cpu().numpy()
         logps = torch.stack(sampler.logps, 1).cpu().numpy()
         return Sample.rows(tokens, logps, tokens.shape[1], sampling.stops)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from rmkit.options.base import Commas, Options, Several
 from rmkit.options.reading import Reading
@@ -63,8 +63,21 @@ class Stopping(Generation):
 
     max_new_tokens: int = Field(default=128, gt=0, description="Maximum number of tokens in a sampled answer.")
     stop_token: Annotated[Sequence[str], Several] = Field(
-        default=(), description="An extra token that ends an answer, as text. Can be repeated."
+        default=(),
+        description="Any text that ends an answer, such as </answer>. It stays in the answer, unless it is a control "
+        "token. Can be repeated.",
     )
     stop_token_id: Annotated[Sequence[int] | int, Commas] = Field(
         default=(), description="Extra tokens that end an answer, by id."
     )
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """The texts of `--stop-token`, in which a backslash and an n stand for a line break."""
+        return tuple(text.replace("\\n", "\n") for text in self.stop_token)
+
+    @model_validator(mode="after")
+    def _stop_strings_are_not_empty(self) -> Self:
+        if "" in self.stop_token:
+            raise ValueError("--stop-token is empty, which would end every answer at once.")
+        return self

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rmkit.options.base import Commas, PathValue, Rewards, as_list
 from rmkit.options.compute import Stopping
+from rmkit.options.keys import check_keys
 from rmkit.options.rewards import PolicyRewards
 from rmkit.options.training import Preference, Referenced
 
@@ -33,10 +34,10 @@ class Generating(Referenced):
     generator_timeout: float = Field(
         default=600.0, gt=0, description="Maximum seconds without a reply from the server."
     )
-    generator_key_variable: str = Field(
-        default="VLLM_API_KEY",
-        pattern=r"^[A-Z_][A-Z0-9_]*$",
-        description="The environment variable that holds the server's API key, if it has one.",
+    generator_key_variable: str | None = Field(
+        default=None,
+        description="The environment variable that holds the server's API key. By default, a server on this machine "
+        "gets VLLM_API_KEY, and any other gets no key.",
     )
 
     @property
@@ -46,6 +47,7 @@ class Generating(Referenced):
 
     @model_validator(mode="after")
     def _check_generator(self) -> Self:
+        check_keys("--generator-key-variable", self.generator_key_variable, [self.generator])
         if not self.uses_server:
             if self.generator_ahead:
                 raise ValueError("--generator-ahead needs a server. Pass --generator URL, or --no-generator-ahead.")
@@ -53,11 +55,6 @@ class Generating(Referenced):
         scheme, _, address = self.generator.partition("://")
         if scheme not in ("http", "https") or not address:
             raise ValueError("--generator should be a URL such as http://localhost:8000, or auto, builtin or stock.")
-        if "@" in address or "?" in address:
-            raise ValueError(
-                "--generator is stored with the run, so it takes no password or query. "
-                f"Set {self.generator_key_variable}."
-            )
         if not self.lora:
             raise ValueError(
                 "--generator URL sends the server a LoRA adapter at each step, and vLLM's HTTP API cannot load whole "
@@ -100,9 +97,9 @@ class Online(PolicyRewards, Stopping, Generating):
         default=0.0, ge=0, description="A prompt whose answers' rewards differ by less than this counts as a tie."
     )
     parse_completions: bool = Field(
-        default=True,
-        description="Give rewards a chat answer's reasoning and tool calls apart from its content. Without this, the "
-        "content is all that was sampled, <think> tags included.",
+        default=False,
+        description="Give a reward function only the final answer as an answer's content. By default it gets all that "
+        "the model wrote, as in TRL, <think> tags included.",
     )
     max_prompt_length: int | None = Field(
         default=None, ge=2, description="Maximum tokens in a prompt. By default, as many as leave room for the answer."

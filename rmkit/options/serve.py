@@ -7,10 +7,11 @@ from typing import ClassVar, Self
 from pydantic import Field, model_validator
 
 from rmkit.options.base import Rewards, as_list, flag
+from rmkit.options.keys import VARIABLE_NAME
 from rmkit.options.reading import Reading
 from rmkit.options.rendering import Templating
 from rmkit.options.reward_checks import SCORER, Scoring
-from rmkit.options.rewards import VARIABLE_NAME, Judging
+from rmkit.options.rewards import Judging
 
 
 class ServeOptions(Judging, Scoring):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from rmkit.console import progress
 from rmkit.data.example import Example
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.distributed.processes import World
+from rmkit.rewards.variation import Variation, short_names
 
 Scores = NDArray[np.float64]  # [responses] of one example
 SampledIds = Sequence[Sequence[list[int]]] | None  # [examples, responses, tokens]
@@ -72,6 +74,10 @@ class Reward(ABC):
         """What calling this reward would give, from its `parts`."""
         return parts[0].scores
 
+    def unwatched(self) -> Reward:
+        """The same reward, for answers that should not count when a sum's members are checked for being constant."""
+        return self
+
     @property
     def encoders(self) -> list[Encoder]:
         """Every encoder through which the examples themselves are scored. Functions and judges have none."""
@@ -119,6 +125,7 @@ class Ensemble(Reward):
         self.pairwise = any(member.pairwise for member in members)
         self.uses_columns = any(member.uses_columns for member in members)
         self.runs_ahead = any(member.runs_ahead for member in members)
+        self._variation = Variation()
 
     def __call__(
         self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None
@@ -129,12 +136,25 @@ class Ensemble(Reward):
         self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None
     ) -> PendingScores:
         started = [(member.name, member.start(examples, ids, training)) for member in self.members]
-        return lambda: self.combine([RewardPart(name, wait()) for name, wait in started])
+        return lambda: self.combine(self._watched(examples, [RewardPart(name, wait()) for name, wait in started]))
 
     def parts(
         self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None
     ) -> list[RewardPart]:
-        return [RewardPart(member.name, member(examples, ids, training)) for member in self.members]
+        parts = [RewardPart(member.name, member(examples, ids, training)) for member in self.members]
+        return self._watched(examples, parts)
+
+    def _watched(self, examples: Sequence[Example], parts: list[RewardPart]) -> list[RewardPart]:
+        names = short_names([part.name for part in parts])
+        for name, weight, part in zip(names, self.weights, parts, strict=True):
+            if weight and len(parts) > 1:  # one with no weight is only there to be logged
+                self._variation.add(name, examples, part.scores)
+        return parts
+
+    def unwatched(self) -> Reward:
+        twin = copy.copy(self)
+        twin._variation = Variation()
+        return twin
 
     def combine(self, parts: Sequence[RewardPart]) -> list[Scores]:
         by_member = [part.scores for part in parts]
@@ -152,7 +172,7 @@ class Ensemble(Reward):
 
     @property
     def notes(self) -> Counter[str]:
-        return sum((member.notes for member in self.members), Counter())
+        return sum((member.notes for member in self.members), self._variation.notes)
 
     def training_hashes(self) -> NDArray[np.uint64]:
         return np.concatenate([member.training_hashes() for member in self.members])

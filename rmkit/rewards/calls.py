@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rmkit.data.example import BadRow, Example, Text, as_turns
+from rmkit.data.example import BadRow, Example, Text, as_turns, with_begun_answer
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.messages import MessageReader
 from rmkit.errors import InputError, brief
+from rmkit.generation.answers import without_text, written_responses
 from rmkit.options.rendering import RESERVED
 from rmkit.rewards.base import SampledIds, Scores
 
@@ -28,16 +29,25 @@ def read_call(
         raise InputError(f"There are {len(completion_ids)} completion_ids for {len(completions)} completions.")
     rows = _rows(prompts, completions, columns)
     groups = [list(group) for _, group in itertools.groupby(rows, context_key)]
-    examples = [replace(group[0], responses=[row.responses[0] for row in group]) for group in groups]
+    examples = [joined(group) for group in groups]
     if completion_ids is None or not len(completion_ids):
         return examples, None
     remaining = iter(completion_ids)
     return examples, [list(itertools.islice(remaining, len(group))) for group in groups]
 
 
+def joined(examples: Sequence[Example]) -> Example:
+    """One example with the responses of all, which have the same `context_key`."""
+    responses = [response for example in examples for response in example.responses]
+    if not any(example.written for example in examples):
+        return replace(examples[0], responses=responses)
+    written = [response for example in examples for response in written_responses(example)]
+    return replace(examples[0], responses=responses, written=written)
+
+
 def context_key(example: Example) -> str:
     """All that a reward sees of an example apart from its responses."""
-    return repr((example.prompt, example.tools, example.template_kwargs, example.columns))
+    return repr((example.prompt, example.begun, example.tools, example.template_kwargs, example.columns))
 
 
 def flat_rewards(scores: Sequence[Scores]) -> list[float | None]:
@@ -88,6 +98,12 @@ def _row(prompt: Text, completion: Text, columns: dict[str, Any]) -> Example:
     reader.add_tools(template_kwargs.pop("tools", None))
     for name in template_kwargs.keys() & RESERVED:
         raise BadRow(f"chat_template_kwargs cannot set {name}")
-    return Example(
-        prompt, [completion], tools=reader.finish(), template_kwargs=template_kwargs or None, columns=columns
-    )
+    row = Example(prompt, [completion], tools=reader.finish(), template_kwargs=template_kwargs or None, columns=columns)
+    return _with_parsed_response(with_begun_answer(row))
+
+
+def _with_parsed_response(row: Example) -> Example:
+    """A completion may come as rmkit hands it to a function, which passed it on. A model must not get it twice over."""
+    (written,) = row.responses
+    parsed = written if isinstance(written, str) else [without_text(message) for message in written]
+    return row if parsed == written else replace(row, responses=[parsed], written=[written])

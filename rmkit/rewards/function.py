@@ -1,4 +1,4 @@
-"""A Python function as a reward, called as TRL calls it."""
+"""A Python function as a reward, called as TRL or verl calls it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import copy
 import inspect
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -18,11 +18,14 @@ import numpy as np
 from rmkit.console import log
 from rmkit.data.example import Example
 from rmkit.errors import InputError, RunError, brief
+from rmkit.generation.answers import written_responses
+from rmkit.rewards import verl
 from rmkit.rewards.base import Reward, SampledIds, Scores, TrainingProgress
+from rmkit.rewards.event_loop import wait_for
 from rmkit.rewards.reward_file import RewardFile, describe_error
-from rmkit.rewards.waiting import wait_for
 
 TRL_LOGGERS = ("log_metric", "log_extra")
+OUTSIDE_TRAINING = TrainingProgress(max_steps=1)  # a schedule divides by it
 
 
 class FunctionError(RunError):
@@ -72,21 +75,29 @@ class FunctionReward(Reward):
     ) -> list[Scores]:
         if not examples:
             return []
-        rows = [example for example in examples for _ in example.responses]
-        offered = column_lists(rows)
-        # Copies, because the function may edit what it is given.
-        offered["prompts"] = [copy.deepcopy(row.prompt) for row in rows]
-        offered["completions"] = [copy.deepcopy(response) for example in examples for response in example.responses]
-        offered["completion_ids"] = [list(tokens) for group in ids for tokens in group] if ids else None
-        if training or "trainer_state" in self._signature.parameters:
-            offered["trainer_state"] = _trainer_state(training or TrainingProgress())
-        for name in TRL_LOGGERS:
-            if training or name in self._signature.parameters:
-                offered[name] = partial(self._drop_log, name)
-
-        scores = self._checked(self._call(self._accepted(offered)), rows)
+        rows = one_row_each(examples)
+        scores = self._checked(self._call(self._calls(rows, ids, training)), rows)
         ends = np.cumsum([len(example.responses) for example in examples])
         return np.split(scores, ends[:-1])
+
+    def _calls(self, rows: list[Example], ids: SampledIds, training: TrainingProgress | None) -> list[dict[str, Any]]:
+        """The arguments of each call. There is one call, unless the function takes one completion at a time."""
+        parameters = self._signature.parameters
+        columns = column_lists(rows)
+        if verl.takes_one_completion(parameters) or verl.takes_a_batch(parameters):
+            named = {name: values for name, values in columns.items() if name in parameters}
+            lists = verl.argument_lists(rows)
+            if verl.takes_a_batch(parameters):
+                return [self._accepted(named | {f"{name}s": values for name, values in lists.items()})]
+            lists = named | lists
+            return [self._accepted(dict(zip(lists, row, strict=True))) for row in zip(*lists.values(), strict=True)]
+        given = {
+            "prompts": [row.prompt for row in rows],
+            "completions": [row.responses[0] for row in rows],
+            "completion_ids": [list(tokens) for group in ids for tokens in group] if ids else None,
+            "trainer_state": _trainer_state(training or OUTSIDE_TRAINING),
+        }
+        return [self._accepted(columns | given | {name: partial(self._drop_log, name) for name in TRL_LOGGERS})]
 
     def _drop_log(self, logger: str, *arguments: Any, **keywords: Any) -> None:
         if logger not in self._dropped_logs:
@@ -100,24 +111,30 @@ class FunctionReward(Reward):
         try:
             self._signature.bind(**arguments)
         except TypeError as error:
+            hint = f" {verl.WHERE_THE_TRUTH_IS}" if "'ground_truth" in str(error) else ""
             raise InputError(
-                f"The reward {self.name} cannot be called: {error}. It is given {', '.join(offered)}."
+                f"The reward {self.name} cannot be called: {error}. It is given {', '.join(offered)}.{hint}"
             ) from error
-        return arguments
+        return _copied(arguments)
 
-    def _call(self, arguments: dict[str, Any]) -> Any:
+    def _call(self, calls: list[dict[str, Any]]) -> Any:
+        """What the function gives for all completions."""
         with self._context():
             try:
-                result = self.function(**arguments)
+                results = [self.function(**arguments) for arguments in calls]
+                if any(map(inspect.isawaitable, results)):
+                    results = wait_for(self._awaited(results), f"the reward {self.name}")
+                if verl.takes_one_completion(self._signature.parameters):
+                    return results
+                return list(results[0]) if isinstance(results[0], Iterator) else results[0]
+            except FunctionError:
+                raise
             except (Exception, SystemExit) as error:
                 raise self._failure(error) from error
-            if inspect.isawaitable(result):
-                return wait_for(self._awaited(result), f"the reward {self.name}")
-            return result
 
-    async def _awaited(self, result: Awaitable[Any]) -> Any:
+    async def _awaited(self, results: list[Awaitable[Any]]) -> list[Any]:
         try:
-            return await result
+            return await asyncio.gather(*results)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise self._failure(error) from error
 
@@ -127,7 +144,10 @@ class FunctionReward(Reward):
                 f"The reward {self.name} called sys.exit() and gave no scores: {describe_error(error)}. "
                 "If it runs generated code, run that in a subprocess."
             )
-        return FunctionError(f"The reward {self.name} raised {describe_error(error)}")
+        hint = ""
+        if "completion_ids" in self._signature.parameters and "'NoneType' object is not iterable" in str(error):
+            hint = ". completion_ids is None for answers that were not sampled here."
+        return FunctionError(f"The reward {self.name} raised {describe_error(error)}{hint}")
 
     def _checked(self, values: Any, rows: list[Example]) -> Scores:
         """One finite number or None per completion, as an array with NaN for None."""
@@ -144,6 +164,8 @@ class FunctionReward(Reward):
         return scores
 
     def _number(self, value: Any, row: Example) -> float:
+        if isinstance(value, Mapping) and "score" in value:  # verl logs its other keys
+            value = value["score"]
         if value is None:
             return math.nan
         try:
@@ -156,6 +178,27 @@ class FunctionReward(Reward):
             f"The reward {self.name} returned {shown} for {row.where or 'a row'}. "
             "Return a finite number, or None where it does not apply."
         )
+
+
+def _copied(value: Any) -> Any:
+    """A copy that the function may edit, and in which no two rows share anything. A live object is passed as it is."""
+    if type(value) is list:
+        return [item if type(item) in (int, float, str) else _copied(item) for item in value]
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return copy.deepcopy(value) if isinstance(value, dict | list | tuple | set | bytearray | np.ndarray) else value
+
+
+def one_row_each(examples: Sequence[Example]) -> list[Example]:
+    """An example for each response, as a function gets it: as it was written, and with its own columns."""
+    rows = []
+    for example in examples:
+        own_columns = example.response_columns or []
+        if len(own_columns) != len(example.responses):
+            own_columns = [{}] * len(example.responses)
+        for response, own in zip(written_responses(example), own_columns, strict=True):
+            rows.append(replace(example, responses=[response], written=None, columns=example.columns | own))
+    return rows
 
 
 def column_lists(rows: Sequence[Example]) -> dict[str, Any]:

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import ast
-import importlib
-import sys
-import threading
 import traceback
-import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rmkit.data.example import digest
 from rmkit.errors import InputError, RunError, clipped, nearest
-
-_import_lock = threading.RLock()  # sys.path and sys.modules belong to the whole process
+from rmkit.rewards.user_modules import UserModules
 
 
 def is_function_spec(spec: str) -> bool:
@@ -41,46 +36,36 @@ class RewardFile:
         self.path = Path(file).expanduser().resolve()
         if not self.path.is_file():
             raise InputError(f"There is no file {file} for the reward {spec}.")
-        self._neighbours: dict[str, types.ModuleType] = {}
 
-    @contextmanager
-    def neighbours_importable(self) -> Iterator[None]:
-        """Only inside this block, so that two rewards may each have a `helpers.py`, and neither hides a library."""
-        folder = str(self.path.parent)
-        with _import_lock:
-            hidden = {name: sys.modules.pop(name) for name in self._neighbours if name in sys.modules}
-            known = set(sys.modules)
-            sys.modules.update(self._neighbours)
-            sys.path.insert(0, folder)
-            try:
-                yield
-            finally:
-                new = set(sys.modules) - known
-                packages = {name for name in new if "." not in name and self._is_neighbour(name)}
-                self._neighbours = {name: sys.modules.pop(name) for name in new if name.partition(".")[0] in packages}
-                sys.modules.update(hidden)
-                if folder in sys.path:
-                    sys.path.remove(folder)
+    @cached_property
+    def _root(self) -> Path:
+        """The folder that it is imported from: its own, or the one above its package if it imports from that."""
+        folder = self.path.parent
+        package = folder
+        while (package.parent / "__init__.py").is_file() and package.parent != package:
+            package = package.parent
+        is_in_package = (folder / "__init__.py").is_file()
+        roots = [package.parent] if self.path.stem == "__init__" else [folder]
+        for node in ast.walk(_parse(self.path) or ast.Module([], [])):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                roots += [*self.path.parents[node.level : node.level + 1], package.parent if is_in_package else folder]
+            elif is_in_package and package.name in _imported_packages(node):
+                roots.append(package.parent)
+        return min(roots, key=lambda root: len(root.parts))
 
-    def _is_neighbour(self, name: str) -> bool:
-        """Whether an imported top-level module or package came from this file's folder."""
-        spec = getattr(sys.modules[name], "__spec__", None)
-        if spec is None:
-            return False
-        places = spec.submodule_search_locations or [spec.origin]
-        return any(place and Path(place).parent == self.path.parent for place in places)
+    @cached_property
+    def _modules(self) -> UserModules:
+        return UserModules.of(self._root)
+
+    def neighbours_importable(self) -> AbstractContextManager[None]:
+        """Call its function inside this block."""
+        return self._modules.importable()
 
     def import_function(self) -> Callable[..., Any]:
-        """Run the file, and return the function that the spec names."""
-        module = types.ModuleType(f"rmkit_reward_{digest(str(self.path))}")
-        module.__file__ = str(self.path)
-        sys.modules[module.__name__] = module
-        importlib.invalidate_caches()
+        """Import the file, unless this command has already, and return the function that the spec names."""
+        needed = [file for root in dict.fromkeys([self.path.parent, self._root]) for file, _ in self._walk(root)]
         try:
-            # Compiled here, because cached bytecode can be stale after a quick edit.
-            code = compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True)
-            with self.neighbours_importable():
-                exec(code, vars(module))
+            module = self._modules.load(self.path, needed)
         except SystemExit as error:
             raise RunError(
                 f"{self.path} exited while it was imported: {describe_error(error)}. "
@@ -100,31 +85,44 @@ class RewardFile:
 
     def sources(self) -> list[str]:
         """The code of this file and of each neighbour that it imports, directly or not. Nothing is run."""
+        # Without comments and layout.
+        return [ast.unparse(tree) if tree else file.read_bytes().hex() for file, tree in self._walk(self.path.parent)]
+
+    def _walk(self, root: Path) -> Iterator[tuple[Path, ast.Module | None]]:
+        """This file, and those under `root` that it imports, directly or not."""
         files = [self.path]
-        sources = []
         for file in files:  # grows as imports are found
-            try:
-                tree = ast.parse(file.read_bytes())
-            except (SyntaxError, ValueError):  # importing it reports this
-                sources.append(file.read_bytes().hex())
-                continue
-            sources.append(ast.unparse(tree))  # without comments and layout
-            for imported in self._imported_files(file, tree):
+            tree = _parse(file)
+            yield file, tree
+            for imported in _imported_files(root, file, tree) if tree else ():
                 if imported not in files:
                     files.append(imported)
-        return sources
 
-    def _imported_files(self, file: Path, tree: ast.Module) -> Iterator[Path]:
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    yield from _files_along(self.path.parent, alias.name)
-            elif isinstance(node, ast.ImportFrom):
-                root = file.parents[node.level - 1] if node.level else self.path.parent
-                for alias in node.names:
-                    yield from _files_along(root, f"{node.module or ''}.{alias.name}")
-            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-                yield from sorted(self.path.parent.glob("*.py"))  # it could be any of them
+
+def _parse(file: Path) -> ast.Module | None:
+    try:
+        return ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # importing it reports this
+        return None
+
+
+def _imported_packages(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [alias.name.partition(".")[0] for alias in node.names]
+    return [(node.module or "").partition(".")[0]] if isinstance(node, ast.ImportFrom) else []
+
+
+def _imported_files(root: Path, file: Path, tree: ast.Module) -> Iterator[Path]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _files_along(root, alias.name)
+        elif isinstance(node, ast.ImportFrom):
+            folder = file.parents[node.level - 1] if node.level else root
+            for alias in node.names:
+                yield from _files_along(folder, f"{node.module or ''}.{alias.name}")
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            yield from sorted(root.glob("*.py"))  # it could be any of them
 
 
 def _files_along(folder: Path, dotted_name: str) -> Iterator[Path]:

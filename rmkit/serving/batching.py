@@ -13,7 +13,8 @@ import numpy as np
 
 from rmkit.data.example import Example
 from rmkit.rewards.base import PendingScores, Reward, SampledIds, Scores, TrainingProgress
-from rmkit.rewards.calls import context_key
+from rmkit.rewards.calls import context_key, joined
+from rmkit.rewards.variation import without_members
 
 MOST_ANSWERS_PER_BATCH = 512  # one request may be larger
 
@@ -70,11 +71,11 @@ class _Batch:
                 key = context_key(example) if shares_prompts else len(self.examples)
                 index = index_of.setdefault(key, len(self.examples))
                 if index == len(self.examples):
-                    self.examples.append(replace(example, responses=[]))
+                    self.examples.append(replace(example, responses=[], written=None))
                     self.ids.append([])
                 responses = self.examples[index].responses
                 places.append((index, slice(len(responses), len(responses) + len(example.responses))))
-                responses += example.responses
+                self.examples[index] = joined([self.examples[index], example])
                 self.ids[index] += job.ids[position] if job.ids else []
             self._places.append(places)
 
@@ -176,7 +177,7 @@ class Batcher:
         except BaseException as error:
             self._isolate(jobs, error)
             return
-        notes = self._reward.notes - earlier_notes
+        notes = without_members(self._reward.notes - earlier_notes)
         with self._changed:
             self._running.append(batch)
         if self._reward.runs_ahead:

@@ -9,9 +9,9 @@ from typing import Any
 
 import uvicorn
 
+from rmkit.endpoint import ApiKey
 from rmkit.errors import InputError
 from rmkit.options.serve import ServeOptions
-from rmkit.rewards.api_key import ApiKey
 from rmkit.serving.service import RewardService
 
 KEEP_ALIVE_SECONDS = 120  # longer than clients keep an idle connection, so that none is closed under a request

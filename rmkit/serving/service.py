@@ -18,9 +18,9 @@ from starlette.requests import ClientDisconnect
 from rmkit.app.failures import as_run_error
 from rmkit.console import log
 from rmkit.data.tokenize.notes import SEPARATOR
+from rmkit.endpoint import ApiKey
 from rmkit.errors import InputError, clipped
 from rmkit.options.serve import ServeOptions
-from rmkit.rewards.api_key import ApiKey
 from rmkit.rewards.base import Reward
 from rmkit.rewards.calls import flat_rewards
 from rmkit.rewards.function import FunctionError

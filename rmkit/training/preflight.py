@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rmkit.console import log
 from rmkit.data.example import Example, full_text
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.distributed.processes import World
@@ -21,6 +22,7 @@ from rmkit.results.findings.sft import BUDGET_TOO_SHORT, EOS_NOT_LEARNED
 from rmkit.results.findings.training import CONSTANT_REWARD, REWARD_DISAGREES
 from rmkit.results.result import Result
 from rmkit.rewards.base import TrainingProgress
+from rmkit.rewards.variation import member_findings
 from rmkit.training.rollouts import RolloutCollector
 
 PROMPTS = 24
@@ -82,6 +84,9 @@ class Preflight:
             )
             return Result(findings=[CONSTANT_REWARD(message)])
 
+        # These may yet come alive, so they become findings only at the end of the run.
+        for member in member_findings(self.world.count(self.collector.reward.notes)):
+            log.warning(f"Warning before training ({member.code}): {member.message} {member.fix}")
         found = []
         if not any(np.ptp(prompt_scores) > 0 for prompt_scores in by_prompt):
             message = "The reward varies between prompts, but never between two answers to one prompt."
@@ -96,7 +101,7 @@ class Preflight:
         if not pairs:
             return Result()
         ids = [self._response_ids(example) for example in pairs]
-        scored = self.collector.reward.score_all(pairs, self.world, "", ids, self.progress)
+        scored = self.collector.reward.unwatched().score_all(pairs, self.world, "", ids, self.progress)
         rows = [ScoredExample.of(example, scores) for example, scores in zip(pairs, scored, strict=True)]
         accuracy = measure_reward(rows).accuracy
         found = []

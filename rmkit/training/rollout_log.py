@@ -18,6 +18,7 @@ from rmkit.evaluation.text_metrics import identical_share, loops
 from rmkit.results.findings import Finding
 from rmkit.results.findings.training import CONSTANT_REWARD, REWARD_MISSING
 from rmkit.rewards.base import Reward
+from rmkit.rewards.variation import member_findings
 from rmkit.training.advantages import sample_std
 from rmkit.training.history import History
 from rmkit.training.rollouts import RolloutGroup
@@ -197,9 +198,13 @@ class RolloutLog:
     def findings(self) -> list[Finding]:
         """The rewards that gave only None for whole batches."""
         found = []
+        of_members = member_findings(self.record.reward_notes)  # the run reports these with the reward's other notes
+        never_applied = [finding for finding in of_members if finding.code == REWARD_MISSING.code]
         for reward, steps in self.record.unscored_steps.items():
             if reward not in (REWARD, MONITOR) and steps == self.record.unscored_steps.get(REWARD):
                 continue  # the finding about the whole reward says it all
+            if reward not in (REWARD, MONITOR) and any(finding.message.startswith(reward) for finding in never_applied):
+                continue
             message = (
                 f"{reward} returned None for every answer in {len(steps)} of {self.record.batches} batches, "
                 f"first at step {steps[0]} and last at step {steps[-1]}."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,8 @@ from rmkit.evaluation.sampling import with_answers
 from rmkit.generation.answers import Answer
 from rmkit.generation.remote import RemoteGenerator
 from rmkit.generation.samples import Sampling
-from rmkit.rewards.base import Reward, RewardPart, Scores, TrainingProgress
+from rmkit.rewards.base import Reward, Scores, TrainingProgress
+from rmkit.rewards.variation import short_names
 from rmkit.runtime import Model, sample_keys
 from rmkit.training.signals import interruptible
 
@@ -72,18 +72,6 @@ class Stopwatch:
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - started
 
 
-def _short_name(name: str) -> str:
-    """As in TRL, a model is known by its folder's name. Trackers accept only these characters in a metric's name."""
-    without_folders = re.sub(r"[^\s(]*/", "", re.sub(r"/model\b(?![\w./-])", "", name))
-    return re.sub(r"[^\w.-]+", "_", without_folders).strip("_") or "reward"
-
-
-def distinct_names(parts: Sequence[RewardPart]) -> list[str]:
-    """A name for each part's columns. Those that share one, as lambdas do, are numbered."""
-    names = [_short_name(part.name) for part in parts]
-    return [f"{name}_{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
-
-
 @dataclass(frozen=True)
 class RolloutCollector:
     """A policy, how it is sampled, and what scores its answers."""
@@ -126,7 +114,7 @@ class RolloutCollector:
             totals = self.reward.combine(parts)
             monitored = self.monitor(answered, ids, progress) if self.monitor else None
 
-        names = distinct_names(parts)
+        names = short_names([part.name for part in parts])
         return [
             RolloutGroup(
                 example,

@@ -40,6 +40,9 @@ def test_functions_are_called_as_trl_calls_them(run, tmp_path):
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     data = tiny.jsonl(tmp_path / "d.jsonl", [{"messages": turns, "level": 3}, {"messages": turns}])
     result = run("score", model=recording, data=data)
+    assert seen.pop("trainer_state").global_step == 0
+    assert callable(seen.pop("log_metric"))
+    assert callable(seen.pop("log_extra"))
     assert seen == {
         "prompts": [turns[:1]] * 2,
         "completions": [turns[1:]] * 2,
@@ -66,7 +69,7 @@ def test_trainer_state_is_transformers_own():
         return [trainer_state.global_step, trainer_state.max_steps]
 
     assert FunctionReward(step)(EXAMPLES, None, TrainingProgress(3, 10))[0].tolist() == [3, 10]
-    assert FunctionReward(step)(EXAMPLES)[0].tolist() == [0, 0]
+    assert FunctionReward(step)(EXAMPLES)[0].tolist() == [0, 1]
 
 
 def test_an_async_function_works_inside_a_running_loop_and_keeps_its_own():

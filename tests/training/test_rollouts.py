@@ -11,10 +11,10 @@ from rmkit.data.example import Example
 from rmkit.distributed.processes import World
 from rmkit.generation.answers import Answer
 from rmkit.generation.samples import Sample
-from rmkit.rewards.base import RewardPart
+from rmkit.rewards.variation import short_names
 from rmkit.training.replay import Replay
-from rmkit.training.rollout_log import RolloutLog, constant_parts
-from rmkit.training.rollouts import Penalties, RolloutGroup, distinct_names
+from rmkit.training.rollout_log import RolloutLog
+from rmkit.training.rollouts import Penalties, RolloutGroup
 
 NONE = [np.nan, np.nan]
 
@@ -89,10 +89,4 @@ def test_a_replay_survives_json_with_its_missing_scores():
 def test_each_reward_of_a_sum_has_a_short_name_of_its_own():
     given = ["/runs/rm/model", "owner/model-7b", "<lambda>", "<lambda>", "min(/a/b/model, /a/c)", "http://host:80"]
     wanted = ["rm", "model-7b", "lambda_3", "lambda_4", "min_b_c", "host_80"]
-    assert distinct_names([RewardPart(name, []) for name in given]) == wanted
-
-
-def test_a_part_of_a_sum_that_never_varies_is_named():
-    history = [logged([group(a=[step, 0], b=[0, 0], c=[step, step])]).record.metrics for step in range(5)]
-    assert [finding.message.split(",")[0] for finding in constant_parts(history)] == ["b"]
-    assert constant_parts(history[:2]) == []
+    assert short_names(given) == wanted

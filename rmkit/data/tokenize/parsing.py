@@ -18,6 +18,7 @@ from rmkit.data.tokenize.turns import TurnFormat
 # The switches by which templates turn reasoning off.
 THINKING_OFF = {"enable_thinking": False, "thinking": False}
 CONTEXT_TOKENS = 48  # enough of a prompt's end to hold its generation prompt
+CLOSING_TAG = re.compile(r"</(?!s>)[^<>]+>|\[/[^\[\]]+\]")  # </s> is SentencePiece's EOS
 FIRST_TAG = re.compile(r"\s*(<[^<>]*>|\[[^\[\]]*\]|\S+)")
 
 
@@ -26,10 +27,16 @@ class ParsedSample:
     """What a sample says."""
 
     text: str
+    written: str  # all of it as one text, with the tags of its reasoning and tool calls
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_unclosed: bool = False
     stray_token: int | None = None  # the first special token that has no place in an answer
+
+
+def stays_in_text(controls: ControlTokens, stop: int) -> bool:
+    """Whether the token that ended a sample is a part of what it says, as a word or </answer> is, and EOS is not."""
+    return stop not in controls.tokens or bool(CLOSING_TAG.fullmatch(controls.tokens[stop].content))
 
 
 def lead_to_answer(turn_format: TurnFormat) -> str:
@@ -85,26 +92,27 @@ class SampleParser:
         markup = {text for closing in spellings if closing.startswith("</") for text in (closing, "<" + closing[2:])}
         held = {token.content for token in controls.held.values()}
         self._strays = any_of((spellings - markup) | held)
+        tags = {text for tag in filter(CLOSING_TAG.fullmatch, spellings) for text in (tag, tag.replace("/", "", 1))}
+        self._unwritten = {i for i, token in controls.tokens.items() if token.special and token.content not in tags}
         self._call_readers: dict[TurnFormat, CallReader] = {}
 
     def plain(self, example: Example, prompt: list[int], sample: Sequence[int]) -> ParsedSample:
-        """A continuation is decoded in context, or SentencePiece would lose its first space."""
-        context = prompt[-4:]
-        before = self._decode(context)
-        whole = self._decode([*context, *sample])
-        raw = whole[len(before) :] if whole.startswith(before) else self._decode(sample)
-        return ParsedSample(self._words(raw), stray_token=self._stray(example, raw, sample))
+        """A sample that continues a text."""
+        raw = self._continuation(prompt, sample)
+        written = self._continuation(prompt, self._written(sample))
+        return ParsedSample(self._words(raw), written, stray_token=self._stray(example, raw, sample))
 
     def templated(
         self, turn_format: TurnFormat, example: Example, prompt: list[int], sample: Sequence[int], stop: int | None
     ) -> ParsedSample:
         """A sample that follows a template's generation prompt."""
         raw = self._decode(sample)
+        written = self._decode(self._written(sample))
         prompt_end = self._decode(prompt[-CONTEXT_TOKENS:])
         reasoning, rest = _split_reasoning(turn_format, prompt_end, raw)
         if rest is None:
             stray = self._stray(example, reasoning, sample)
-            return ParsedSample("", self._words(reasoning).strip(), reasoning_unclosed=True, stray_token=stray)
+            return ParsedSample("", written, self._words(reasoning).strip(), reasoning_unclosed=True, stray_token=stray)
         ending = "" if stop is None else self._decode([stop])
         if turn_format not in self._call_readers:
             self._call_readers[turn_format] = CallReader(turn_format)
@@ -114,7 +122,18 @@ class SampleParser:
         if stop is not None:  # the template may close an answer with more than its stop token
             rest = rest.removesuffix(turn_format.after_answer.partition(ending)[0])
         stray = self._stray(example, reasoning + rest, sample)
-        return ParsedSample(self._words(rest), self._words(reasoning).strip(), calls, stray_token=stray)
+        return ParsedSample(self._words(rest), written, self._words(reasoning).strip(), calls, stray_token=stray)
+
+    def _written(self, sample: Sequence[int]) -> list[int]:
+        """As TRL decodes a completion, without its special tokens. But tags stay, even if they are special."""
+        return [token for token in sample if token not in self._unwritten]
+
+    def _continuation(self, prompt: list[int], sample: Sequence[int]) -> str:
+        """Decoded in context, or SentencePiece would lose its first space."""
+        context = prompt[-4:]
+        before = self._decode(context)
+        whole = self._decode([*context, *sample])
+        return whole[len(before) :] if whole.startswith(before) else self._decode(sample)
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)

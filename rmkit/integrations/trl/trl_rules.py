@@ -50,7 +50,6 @@ COMMON_DEFAULTS = {
 ONLINE_DEFAULTS = {
     "missing_eos_penalty": 0,
     "preflight": False,
-    "parse_completions": False,
     # TRL scores `prompt + completion` as it stands, and uses a template for conversations only.
     "reward_chat_template": "none",
     "reward_special_tokens": False,

@@ -50,8 +50,8 @@ CONSTANT_REWARD = declare(
     "constant-reward",
     "error",
     threshold="In the preflight, the reward gives all sampled answers one value, or None. A warning if it varies "
-    "between prompts but never between two answers to the same prompt. An info finding if one part of a sum "
-    "never varied in five batches or more.",
+    "between prompts but never between two answers to the same prompt. In any command, a warning if a part of a sum "
+    "gave one value to all answers, of which there were 8 or more, or tied the answers to each of 50 prompts or more.",
     meaning="No answer is better than another, so there is nothing to learn from.",
     fix="Check the reward with `rmkit score` on a few answers. --no-preflight trains regardless.",
 )
@@ -67,7 +67,8 @@ REWARD_MISSING = declare(
     "warning",
     threshold="The reward, one part of a summed reward, or the monitor returned None for every answer of at least "
     "one step. For a part of a sum and for the monitor, which may be meant for some rows only, it is an info finding "
-    "unless that happened in half of the batches or more.",
+    "unless that happened in half of the batches or more. In any command, a part of a sum returned None for all "
+    "answers, of which there were 8 or more.",
     meaning="Those steps learned nothing from that reward. A function that catches its own errors and returns None "
     "looks like this.",
     fix="Check why the reward returned None. If it is meant for some rows only, remove the others from --data.",

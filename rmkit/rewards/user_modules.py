@@ -1,0 +1,202 @@
+"""Import a user's file as a script in its folder would, without leaving its names in the way of other code."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import shutil
+import site
+import sys
+import sysconfig
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from rmkit.data.example import digest
+
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+INSTALLED = [STANDARD_LIBRARY, *map(Path, [*site.getsitepackages(), site.getusersitepackages()])]
+OWN_PACKAGES = ("rmkit", "rmkit_kernels")
+# A worker process imports a function's module by name. This one stands in where the file's own name cannot be used.
+ALIAS = "__file__ = {path!r}\nwith open(__file__, 'rb') as __source__:\n    __source__ = __source__.read()\n"
+ALIAS += "exec(compile(__source__, __file__, 'exec'))\n"
+
+_lock = threading.RLock()  # sys.path and sys.modules belong to the whole process
+_folders: dict[Path, UserModules] = {}
+_from_elsewhere: set[str] = set()  # packages that are not installed, such as from PYTHONPATH, which a file brought in
+
+
+class UserModules:
+    """The modules of one folder. Each is imported once, and is in `sys.modules` only inside `importable`.
+
+    So two folders may each have a `helpers.py`, and neither hides a library from rmkit.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._search = [folder]
+        self._comes_last = False  # on sys.path
+        self._names: set[str] = set()  # of its top-level modules and packages
+        self._modules: dict[str, ModuleType] = {}
+        self._sources: dict[Path, bytes | None] = {}
+        self._is_importable = False
+
+    @classmethod
+    def of(cls, folder: Path) -> UserModules:
+        """Those that are loaded already, unless one of their files has changed."""
+        with _lock:
+            known = _folders.get(folder)
+            if known and any(_read(file) != source for file, source in known._sources.items()):
+                forget_user_modules()
+            return _folders.setdefault(folder, cls(folder))
+
+    def load(self, file: Path, imported_files: Iterable[Path]) -> ModuleType:
+        """Import a file of this folder, or of a package in it. `imported_files` are those that it is known to need."""
+        name = ".".join(file.relative_to(self._folder).with_suffix("").parts).removesuffix(".__init__")
+        with _lock:
+            if file.parent not in self._search:
+                self._search.append(file.parent)
+            if file.parent == self._folder and ("." in file.stem or _is_taken(name, file)):
+                self._comes_last |= "." not in file.stem and name not in sys.stdlib_module_names
+                name = self._alias(file)
+            for needed in [file, *imported_files]:
+                self._claim(needed)
+            importlib.invalidate_caches()
+            with self.importable():
+                return importlib.import_module(name)
+
+    def _claim(self, file: Path) -> None:
+        """As for a script, a neighbour comes before any other module of its name that this process has loaded."""
+        if _is_installed(file):
+            return
+        _drop_bytecode(file)
+        for folder in self._search:
+            if file.is_relative_to(folder) and not self._comes_last:
+                name = file.relative_to(folder).parts[0].removesuffix(".py")
+                is_script_import = folder == self._folder or not _is_taken(name, file)
+                if is_script_import and name not in (*sys.stdlib_module_names, *OWN_PACKAGES, "__main__"):
+                    self._names.add(name)
+
+    @cached_property
+    def _aliases(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="rmkit-modules-"))
+        weakref.finalize(self, _remove_if_own, folder, os.getpid())
+        self._search.append(folder)
+        return folder
+
+    def _alias(self, file: Path) -> str:
+        name = f"rmkit_reward_{digest(str(file))}"
+        (self._aliases / f"{name}.py").write_text(ALIAS.format(path=str(file)), encoding="utf-8")
+        self._names.add(name)
+        return name
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """Run the user's code in this block. A process that it starts inherits the path, and finds the same modules."""
+        with _lock:
+            if self._is_importable:
+                yield
+                return
+            hidden = _take(self._names)
+            sys.modules.update(self._modules)
+            known = set(sys.modules)
+            added = self._extend_path()
+            self._is_importable = True
+            try:
+                yield
+            finally:
+                self._is_importable = False
+                self._keep(set(sys.modules) - known)
+                sys.modules.update(hidden)
+                for entry in added:
+                    with suppress(ValueError):
+                        sys.path.remove(entry)
+
+    def _extend_path(self) -> list[str]:
+        """The standard library stays first, or a neighbour called random.py would break every worker process."""
+        folders = list(map(str, self._search))
+        if self._comes_last:
+            sys.path.extend(folders)
+            return folders
+        standard = [entry for entry in sys.path if Path(entry) in (STANDARD_LIBRARY, STANDARD_LIBRARY / "lib-dynload")]
+        sys.path[:0] = standard + folders
+        return standard + folders
+
+    def _keep(self, new_names: set[str]) -> None:
+        """Take this folder's modules out of `sys.modules`."""
+        for name in new_names:
+            places = _places(getattr(sys.modules.get(name), "__spec__", None))
+            if "." in name or name in OWN_PACKAGES or not places or any(map(_is_installed, places)):
+                continue
+            is_neighbour = any(place.parent in self._search for place in places)
+            (self._names if is_neighbour else _from_elsewhere).add(name)
+        self._modules = _take(self._names)
+        for file in _files(self._modules[name] for name in new_names & self._modules.keys()):
+            self._sources[file] = _read(file)
+
+
+def forget_user_modules() -> None:
+    """The next reward or probe runs its file afresh: what that reads, such as a data file, may have changed."""
+    with _lock:
+        files = _files(_take(_from_elsewhere).values())
+        files += [file for folder in _folders.values() for file in folder._sources]
+        for file in files:
+            _drop_bytecode(file)
+        _from_elsewhere.clear()
+        _folders.clear()
+
+
+def _remove_if_own(folder: Path, process_id: int) -> None:
+    if os.getpid() == process_id:  # and not a forked worker
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _take(packages: set[str]) -> dict[str, ModuleType]:
+    """Remove these top-level modules from `sys.modules`, with all that is inside them."""
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _is_taken(name: str, file: Path) -> bool:
+    """Whether a library goes by the name that this file would have."""
+    if name in (*sys.stdlib_module_names, *OWN_PACKAGES, "__main__"):
+        return True
+    with suppress(ValueError):
+        return any(place != file and _is_installed(place) for place in _places(importlib.util.find_spec(name)))
+    return False
+
+
+def _places(spec: ModuleSpec | None) -> list[Path]:
+    """A module's file, or a package's folders."""
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
+    return [Path(place) for place in places if place]
+
+
+def _is_installed(place: Path) -> bool:
+    return any(place.is_relative_to(folder) for folder in INSTALLED)
+
+
+def _files(modules: Iterable[ModuleType]) -> list[Path]:
+    names = [getattr(module, "__file__", None) for module in modules]
+    return [Path(name) for name in names if isinstance(name, str) and name.endswith(".py")]
+
+
+def _read(file: Path) -> bytes | None:
+    with suppress(OSError):
+        return file.read_bytes()
+    return None
+
+
+def _drop_bytecode(file: Path) -> None:
+    """Python takes it for current after an edit that keeps the file's size, within the same second."""
+    with suppress(OSError):
+        Path(importlib.util.cache_from_source(str(file))).unlink()
