@@ -104,10 +104,10 @@ class ApiKey:
 def key_variable(url: httpx.URL, role: Role, option: str | None) -> str | None:
     """The variable whose key goes to `url`. `option` is what the user gave as the role's key variable."""
     if option:
-        return named_variable(option, url.host, url.port)
+        return named_variable(option, url.host, url.port or (443 if url.scheme == "https" else 80))
     if _is_this_machine(url.host):
         return role.local_variable
-    is_standard_https = url.scheme == "https" and url.port is None
+    is_standard_https = url.scheme == "https" and url.port in (None, 443)
     return PROVIDER_VARIABLES.get(url.host) if is_standard_https else None
 
 

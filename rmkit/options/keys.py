@@ -25,7 +25,7 @@ def is_url(spec: object) -> bool:
     return isinstance(spec, str) and spec.lower().startswith(("http://", "https://"))
 
 
-def named_variable(option: str, host: str, port: int | None) -> str | None:
+def named_variable(option: str, host: str, port: int) -> str | None:
     """The variable that a key option names for one server."""
     if "=" not in option:
         return option

@@ -9,17 +9,14 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from rmkit.data.example import Example, as_turns
-from rmkit.data.tree import Tree
-from rmkit.errors import InputError, RunError
+from rmkit.data.example import Example
 from rmkit.rewards.base import Reward, SampledIds, Scores, TrainingProgress
 from rmkit.rewards.question import question
 from rmkit.rewards.verdicts import Verdict
-from rmkit.runtime import Model
 
 REUSED = "verdicts-reused"
+FORCED = "verdicts-forced"
 
 
 def cause_note(verdict: Verdict) -> str:
@@ -91,46 +88,3 @@ class Judge(Reward):
             self._notes["position-bias"] += 1
             return 0.5
         return 1.0 if straight == Verdict.A else 0.0
-
-
-class LocalJudge(Judge):
-    """A chat model, read by the logits of A and B where its final answer starts, with thinking off."""
-
-    def __init__(self, model: Model, template: str) -> None:
-        super().__init__(model.pretrained.path, template)
-        self._model = model
-        self._a_tokens = self._spellings("A")
-        self._b_tokens = self._spellings("B")
-        if not self._a_tokens or not self._b_tokens or self._a_tokens == self._b_tokens:
-            raise InputError(f"{self.name} has no tokens for A and B, so it cannot judge. Choose a chat model.")
-
-    @property
-    def notes(self) -> Counter[str]:
-        return self._notes + self._model.encoder.notes
-
-    def _spellings(self, letter: str) -> list[int]:
-        """The single tokens that spell the letter, with or without a space before it."""
-        tokenizer = self._model.pretrained.tokenizer
-        encodings = [tokenizer.encode(text, add_special_tokens=False) for text in (letter, " " + letter)]
-        return sorted({ids[0] for ids in encodings if len(ids) == 1})
-
-    def _log_odds_of_a(self, trees: list[Tree]) -> Tensor:
-        logits = self._model.engine.logits(trees)  # [questions, vocabulary]
-        return logits[:, self._a_tokens].logsumexp(1) - logits[:, self._b_tokens].logsumexp(1)
-
-    def ask(self, questions: list[str]) -> list[Verdict]:
-        engine = self._model.engine
-        encoder = self._model.encoder
-        prompts = encoder.answer_prompts([Example(as_turns(text, "user")) for text in questions])
-        # The engine gives the logits that predict a branch's tokens, so each prompt gets a branch of one token.
-        trees = [Tree.of(prompt.trunk, [self._a_tokens[:1]]) for prompt in prompts]
-        with engine.forward("reward"):
-            log_odds = engine.each(self._log_odds_of_a, trees)
-        return [self._verdict(float(value)) for (value,) in log_odds]
-
-    def _verdict(self, log_odds_of_a: float) -> Verdict:
-        if np.isnan(log_odds_of_a):
-            raise RunError(f"The judge {self.name} gave non-finite logits. Try --dtype bf16 or fp32.")
-        if log_odds_of_a == 0:
-            return Verdict.UNREADABLE
-        return Verdict.A if log_odds_of_a > 0 else Verdict.B

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.errors import InputError
-from rmkit.models.encoders import encoder_for
+from rmkit.models.encoders import encoder_for, prompt_encoder
 from rmkit.models.pretrained import Pretrained
 from rmkit.options.base import RewardSpec, as_list
 from rmkit.options.labels import Labels
@@ -18,7 +18,7 @@ from rmkit.rewards.cautious import CautiousEnsemble
 from rmkit.rewards.endpoint import EndpointJudge
 from rmkit.rewards.function import FunctionReward
 from rmkit.rewards.in_memory import InMemory, is_network
-from rmkit.rewards.judge import LocalJudge
+from rmkit.rewards.local_judge import SHORTEST_REPLY, LocalJudge
 from rmkit.rewards.model import ImplicitReward
 from rmkit.rewards.question import question_template
 from rmkit.rewards.reward_file import is_function_spec
@@ -114,7 +114,8 @@ class RewardLoader:
         # A judge is asked in its own chat format, whatever --reward-chat-template gives the reward models.
         templating = self._settings.templating if self._subject else Templating()
         encoder = encoder_for(pretrained, templating, generative=True, max_length=pretrained.record.get("max_length"))
-        return LocalJudge(self._start("judge", pretrained, encoder), template)
+        model = self._start("judge", pretrained, prompt_encoder(pretrained, encoder, SHORTEST_REPLY))
+        return LocalJudge(model, template, options.judge_max_tokens)
 
     def _encoder(self, pretrained: Pretrained, *, generative: bool) -> Encoder:
         return encoder_for(

@@ -10,11 +10,12 @@ from dataclasses import replace
 from rmkit.console import log
 from rmkit.data.tokenize.notes import encoding_findings
 from rmkit.results.findings import Finding, rendering, sample, scoring
-from rmkit.rewards.judge import REUSED, cause_note
+from rmkit.rewards.judge import FORCED, REUSED, cause_note
 from rmkit.rewards.rendered import FOREIGN_TOKENS, NOT_RENDERED
 from rmkit.rewards.verdicts import Verdict
 
 POSITION_BIAS_WARNING = 0.25
+FORCED_WARNING = 0.25
 SENT_AS_TEXT = "sent-as-text"
 FIXES = {
     Verdict.UNREADABLE: scoring.JUDGE_UNREADABLE.fix,
@@ -42,6 +43,13 @@ def note_findings(notes: Counter[str], *, sampled: bool = False) -> Iterator[Fin
         yield scoring.VERDICTS_REUSED(
             f"{notes[REUSED]} verdicts were reused from the cache, after the judge had repeated a sample of them."
         )
+    if notes[FORCED]:
+        asked = 2 * notes["judged"]
+        message = (
+            f"The judge wrote no verdict for {notes[FORCED]} of {asked} questions. "
+            "For those, the likelier of A and B as its first token was taken."
+        )
+        yield scoring.VERDICTS_FORCED(message, severity="warning" if notes[FORCED] > FORCED_WARNING * asked else "info")
     if notes["position-bias"]:
         share = notes["position-bias"] / notes["judged"]
         message = f"The judge's verdict followed the order of the answers in {share:.1%} of pairs, which count as ties."

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rmkit.console import log
@@ -113,15 +114,25 @@ class VerdictCache:
         return digest([self._judge, question])
 
     def _execute(self, statement: str, parameters: list[list[str]]) -> list[Any]:
-        """One transaction. A cache that is damaged, locked or on a full disk costs requests, and never the run."""
+        """A cache that is locked, read-only or on a full disk costs requests, and never the run."""
         if not parameters or self._is_broken or _afresh.get():
             return []
         try:
-            file = cache_folder("judge") / "verdicts.sqlite"
-            with closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database, database:
-                database.execute(TABLE)
-                return [row for values in parameters for row in database.execute(statement, values)]
+            return _transaction(cache_folder("judge") / "verdicts.sqlite", statement, parameters)
         except (sqlite3.Error, OSError) as error:
             self._is_broken = True
             log.warning(f"The judge is asked every question, because its cache cannot be used: {error}.")
             return []
+
+
+def _transaction(file: Path, statement: str, parameters: list[list[str]]) -> list[Any]:
+    """The rows that the statement gives, for each set of parameters. A damaged file is started anew."""
+    try:
+        with closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database, database:
+            database.execute(TABLE)
+            return [row for values in parameters for row in database.execute(statement, values)]
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+            raise
+    file.unlink(missing_ok=True)
+    return []

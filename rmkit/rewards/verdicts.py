@@ -1,9 +1,14 @@
-"""Read a judge's verdict from its reply. When in doubt there is none: a wrong verdict is worse than a tie."""
+"""Read a judge's verdict from its reply: its last word. When in doubt there is none, as a wrong one is worse."""
 
 from __future__ import annotations
 
+import html
 import re
-from enum import Enum
+import unicodedata
+from collections.abc import Iterator
+from enum import Enum, IntEnum
+from itertools import pairwise
+from typing import NamedTuple
 
 
 class Verdict(Enum):
@@ -29,8 +34,9 @@ class Verdict(Enum):
 
 # How models mark their reasoning when the server does not split it off.
 _TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning|analysis|scratchpad)"
-REASONING_START = re.compile(
-    rf"<{_TAG}>|\[THINK\]|◁think▷|<\|channel\|?>(?:analysis|thought)|<\|(?:begin_of_thought|START_THINKING)\|>", re.I
+REASONING_START = re.compile(  # in the middle of a line, the judge only speaks of the tag
+    rf"^\s?(?:<{_TAG}>|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING)\|>)|<\|channel\|?>(?:analysis|thought)",
+    re.I | re.M,
 )
 REASONING_END = re.compile(
     rf"</{_TAG}>|\[/THINK\]|◁/think▷|<\|channel\|>final<\|message\|>|<channel\|>|assistantfinal"
@@ -38,63 +44,219 @@ REASONING_END = re.compile(
     re.I,
 )
 
-_SIDE = r"(?i:answer|assistant|response|option)"
-_CHOICE = rf"(?:{_SIDE}\W+)?([AB])\b(?! (?:or|and) )"
-_GOOD = r"(?:better|best|superior|preferable|preferred|stronger|winner|more (?:helpful|accurate|correct|faithful))"
-_END = r"""(?=[ *_"'`]*(?:$|[.,;:!)}\n]|because|since))"""  # so that the article in "A cat" is no letter
 
-# From the most to the least explicit. The first kind that occurs decides, and must name one answer only.
-STATEMENTS = (
-    re.compile(r"(?:\[\[|\\boxed\{(?:\\text\{)?|<(?:answer|verdict)>)\s*([AB])\s*[\]}<]"),
-    re.compile(rf"(?i:verdict|final answer|winner|choice|decision|\banswer(?=\W*:))(?: is)?\W+{_CHOICE}{_END}"),
-    re.compile(rf"(?:\A|\n)[^\w\n]*{_CHOICE}[^\w:]*\Z|\A\W*([AB])[^\w:\n]*\n\s*\n"),  # alone on the last or first line
-    re.compile(
-        rf"\b([AB])\W+is (?:the |clearly |much |far |slightly )*{_GOOD}"
-        rf"|\b(?:{_GOOD}|good|correct|[Tt]he answer)[\w ,]{{0,50}}\bis\W+{_CHOICE}{_END}"
-        rf"|\bI (?:would )?(?:choose|prefer|pick|select)\W+{_CHOICE}"
-    ),
+class Form(IntEnum):
+    """How a verdict is stated, from the least to the most explicit."""
+
+    HINT = 0  # A is better formatted
+    PROSE = 1  # so B wins
+    ANSWER = 2  # Final answer: B, which may also be the judge's own answer to a multiple-choice question
+    LABEL = 3  # Verdict: B
+    MARK = 4  # [[B]]
+    RELATION = 5  # [[B>A]]
+
+
+# The patterns apply to `_plain` text, in which no run of blanks is longer than two.
+_NOUN = r"(?i:answer|assistant|response|option|output|model|candidate|summary)"
+_SIDE = rf"(?:{_NOUN}[ _]?)?\(?(?P<letter>[AB])\b\)?(?:'s {_NOUN})?"
+_TIE = r"(?P<tie>(?i:(?:a |it's a |it is a )?(?:tie|tied|draw|equal|same|neither))\b)"
+_RELATION = rf"(?:{_NOUN} )?(?P<left>[AB]) ?(?P<sign>>{{1,3}}|<{{1,3}}|={{1,2}}|[≈~]) ?(?:{_NOUN} )?(?P<right>[AB])\b"
+_VALUE = rf"(?:{_RELATION}|{_SIDE}\+{{0,2}}|{_TIE})"
+_GAP = r"""[\s:="'\[(#>-]{1,8}"""
+_END = r"""(?=["'\])]{0,2} ?(?:$|[.,;:!(){}<\n–—]|- |(?:because|since|as|due)\b))"""  # "A cat" names no answer
+_DEGREE = r"(?:(?:the|a|much|far|overall|still|therefore|\w{3,14}ly) ){0,3}"
+_BETTER = r"(?:better|best|superior|preferable|preferred|stronger|winner)\b"
+_WINS = rf"(?:(?:is|was|provides|gives|provided|gave) {_DEGREE}{_BETTER}(?: (?:{_NOUN}|one|choice))?|wins)"
+_IN_ALL = rf"(?: (?:than|to|over) (?:{_NOUN} )?[AB](?:'s(?: {_NOUN})?)?| overall| here| in this case){{0,2}}"
+_VERDICT = r"(?i:verdict|(?:final|overall)[ _](?:decision|judge?ment|winner|choice|preference))"
+_ANSWER = r"(?i:answer|winner|choice|decision|judge?ment|result|conclusion|overall|prefer(?:red|ence)|better|best)"
+PATTERNS = [
+    (form, re.compile(pattern))
+    for form, pattern in [
+        (Form.RELATION, rf"(?:\[ ?\[|(?<![a-z_)\]])\[) ?{_RELATION} ?\](?: ?\])?"),
+        (Form.MARK, rf"(?<![a-z_)\]])\[\[ ?(?:{_SIDE}|{_TIE}|(?P<third>C)) ?\]\]"),  # but not rows[[A]]
+        (Form.MARK, rf"(?:(?i:\[result[\]:]):?|BOXED\[|<(?i:verdict|winner)>)\s{{0,2}}[(\[]?{_VALUE}"),
+        (Form.LABEL, rf"{_VERDICT}(?: is)?{_GAP}(?:{_VALUE}|(?P<third>C))(?:(?!:){_END}| {_WINS}{_IN_ALL}{_END})"),
+        (Form.ANSWER, rf"(?:\\boxed\{{(?:\\text\w{{0,2}}\{{)?|<answer>)\s{{0,2}}{_VALUE}\s{{0,2}}[}}<]"),
+        (Form.ANSWER, rf"""{_ANSWER}(?:[ _]\w{{1,10}})?["']?(?: is)? ?[:=](?:{_GAP})?{_VALUE}(?!:){_END}"""),
+        (Form.ANSWER, rf"(?:\A|\n|(?<=[.!] ))[^\w\n]{{0,4}}{_VALUE}[^\w:]{{0,8}}\Z"),  # alone at the end
+        (Form.PROSE, rf"\b{_RELATION}\W{{0,8}}\Z"),
+        (Form.PROSE, rf"\b{_SIDE} {_WINS}{_IN_ALL}(?:{_END}|(?= for \w+ing\b))"),
+        (Form.PROSE, rf"(?i:{_BETTER}|choice|decision|judge?ment)(?: (?:{_NOUN}|one))? is{_GAP}{_VALUE}{_END}"),
+        (Form.PROSE, rf"\bI(?: would| will|'d|'ll)? (?:choose|prefer|pick|select|go with|vote for){_GAP}{_SIDE}"),
+        (Form.PROSE, rf"(?P<tie>(?:is|'s|it) a (?:tie|draw)|are (?:tied|equally good)|[Nn]either is better){_END}"),
+        (Form.HINT, rf"\b{_SIDE} (?:{_WINS}|is {_DEGREE}more (?:helpful|accurate|correct|faithful))"),
+        (Form.HINT, rf"(?:{_BETTER}|\bgood|\bcorrect|[Tt]he answer)[\w ,]{{0,50}}\bis{_GAP}{_SIDE}{_END}"),
+    ]
+]
+OPENING = re.compile(rf"\W{{0,4}}{_SIDE}(?:[.):\]\n]|(?<=\)) | [-–—] |,? because)")
+
+CONTEXT_CHARACTERS = 200
+# What stands before or after a verdict that the judge mentions, and does not give.
+BEFORE_A_MENTION = re.compile(
+    r"(?:\b(?:not|than|instead of|as opposed to|versus|vs\.?|or|ends with|ending with|contains|includes|says|writes"
+    r"|wrote|claims|inserts|appends|outputs)|\]\]? ?/)[ \"'(]{0,3}$|example(?: output)?:.{0,40}$",
+    re.I,
 )
-OPENING = re.compile(rf"\W*(?:{_SIDE}\W+)?([AB])(?:[.):\]*\n]| [-–—] |,? because)")
-NEGATION = re.compile(r"\b(?:not|neither|nor|whether|if|less|least|worse|worst|false|wrong|incorrect)\b|n't", re.I)
-MAX_CLAUSE_CHARACTERS = 200
+AFTER_A_MENTION = re.compile(r"[\"']? ?(?:if\b|means\b|or [\"'\[AB]|/ ?[\[AB]|is (?:wrong|worse|incorrect|not)\b)")
+HEDGE = re.compile(r"\b(?:if|unless|otherwise|would have)\b", re.I)
+NEGATION = re.compile(
+    r"\b(?:not|neither|nor|whether|if|less|least|worse|worst|false|wrong|incorrect|while|although|though)\b|n't", re.I
+)
+ONE_ASPECT = re.compile(r"\W*(?:on|for|in terms of|regarding|as for|with respect to|when it comes to|at first)\b", re.I)
+CONTRAST = re.compile(r"\b(?:but|however|yet|still|though|whereas|on the other hand)\b", re.I)
+RETRACTION = re.compile(r"\b(?:wait[,.!]|actually,|correction:|on reflection|on second thought|I was wrong)", re.I)
+SUMMING_UP = re.compile(r"\b(?:overall|in conclusion|on balance|all in all|final)\b", re.I)
+# The marks of a rubric, in the order in which rubrics list them. Judges sometimes copy that list.
+LEGENDS = [
+    ("A>>B", "A>B", "A=B", "B>A", "B>>A"),
+    ("A>B", "A=B", "B>A"),
+    ("A>B", "B>A", "A=B"),
+    ("A", "B", "C"),
+    ("A", "B", "TIE"),
+]
+LEGEND_LINE_CHARACTERS = 60
+
+
+class Statement(NamedTuple):
+    """A place where a reply states a verdict."""
+
+    start: int
+    end: int
+    form: Form
+    verdict: Verdict
 
 
 def final_answer(reply: str) -> str | None:
     """What follows the reasoning, or None if the reasoning never ends."""
-    answer = REASONING_END.split(reply)[-1]
-    if REASONING_START.search(answer):
-        return None
-    return answer.strip()
+    answer = REASONING_END.split(reply)[-1].strip()
+    return None if REASONING_START.search(answer) else answer
 
 
 def read_verdict(reply: str) -> Verdict:
-    """The verdict in a complete reply."""
+    """The verdict in a complete reply: the last one that it states, unless an earlier one is more explicit."""
     answer = final_answer(reply)
     if answer is None:
         return Verdict.CUT_OFF
-    alone = re.fullmatch(r"\W*(?:Answer\W+)?([AB])\W*", answer, re.I)
+    text = _plain(answer)
+    alone = re.fullmatch(rf"\W*(?:{_NOUN}\W+)?([ABab])\W*", text)
     if alone:
         return Verdict(alone[1].upper())
-    for statement in STATEMENTS:
-        letters = {"".join(found.groups("")) for found in statement.finditer(answer) if not _is_negated(found)}
-        if letters:
-            return Verdict(letters.pop()) if len(letters) == 1 else Verdict.UNREADABLE
-    return _opening_letter(answer)
+    statements = _without_legends(text, sorted(_statements(text)))
+    last = _opening(text)
+    for statement in statements:
+        if statement.form > Form.HINT and (last is None or _overrules(text, statement, last)):
+            last = statement
+    return last.verdict if last else _only_hint(text, statements)
 
 
-def _is_negated(found: re.Match[str]) -> bool:
-    """Whether the clause up to the statement's end takes it back, as in "I cannot say whether A is better"."""
-    before = found.string[max(found.start() - MAX_CLAUSE_CHARACTERS, 0) : found.start() + 1]
-    clause = re.split(r"[.,;!?\n]", before)[-1]
-    return bool(NEGATION.search(clause + found[0][1:]))
+def _plain(text: str) -> str:
+    """Without Markdown, escapes, typographic variants and runs of blanks."""
+    text = unicodedata.normalize("NFKC", html.unescape(text))
+    variants = {"≫": ">>", "»": ">>", "≪": "<<", "“": '"', "”": '"', "’": "'", "【": "[", "】": "]", "*": "", "`": ""}
+    text = text.translate(str.maketrans(variants))
+    text = re.sub(r"\\(?=[\[\]<>_])|__|\$", "", text)
+    text = re.sub(r"[^\S\n]+", " ", text)
+    return re.sub(r"\n{3,}", "\n\n", re.sub(r" ?\n ?", "\n", text)).strip()
 
 
-def _opening_letter(answer: str) -> Verdict:
+def _statements(text: str) -> Iterator[Statement]:
+    for form, pattern in PATTERNS:
+        for found in pattern.finditer(text):
+            verdict = _named(found.groupdict())
+            weighed = _in_context(form, found)
+            if verdict and weighed is not None:
+                yield Statement(found.start(), found.end(), weighed, verdict)
+
+
+def _named(groups: dict[str, str | None]) -> Verdict | None:
+    if groups.get("letter"):
+        return Verdict(groups["letter"])
+    sign = groups.get("sign")
+    if not sign:
+        return Verdict.TIE
+    if groups["left"] == groups["right"]:
+        return None
+    if sign[0] not in "<>":
+        return Verdict.TIE
+    return Verdict(groups["left" if sign[0] == ">" else "right"])
+
+
+def _in_context(form: Form, found: re.Match[str]) -> Form | None:
+    """How much a match counts where it stands. None if the judge denies it, or only mentions it."""
+    before = found.string[max(found.start() - CONTEXT_CHARACTERS, 0) : found.start()]
+    after = found.string[found.end() : found.end() + CONTEXT_CHARACTERS]
+    if found[0].startswith("\n"):
+        before = ""
+    sentence = re.split(r"[.!?]\s|\n", before)[-1]
+    if BEFORE_A_MENTION.search(sentence) or AFTER_A_MENTION.match(after):
+        return None
+    if form >= Form.MARK:
+        is_hypothetical = HEDGE.search(sentence) and re.search(r"\b(?:would|could|might)\b[^:,]{0,20}$", sentence)
+        return Form.PROSE if is_hypothetical else form
+    clause = re.split(r"[,;:]|\b(?:so|but|therefore)\b", sentence)[-1]
+    if NEGATION.search(clause) or (form == Form.HINT and NEGATION.search(found[0])):
+        return None
+    is_limited = ONE_ASPECT.match(sentence) and "reason" not in sentence and not SUMMING_UP.search(sentence)
+    if form == Form.PROSE and (is_limited or CONTRAST.match(after.lstrip(", "))):
+        return Form.HINT
+    return form
+
+
+def _without_legends(text: str, statements: list[Statement]) -> list[Statement]:
+    marks = [statement for statement in statements if statement.form >= Form.MARK]
+    spellings = tuple(re.sub(r"[\[\] ]", "", text[mark.start : mark.end]).upper() for mark in marks)
+    in_legend = bytearray(len(text) + 1)
+    for legend in LEGENDS:
+        for first in range(len(marks)):
+            run = marks[first : first + len(legend)]
+            is_in_order = spellings[first : first + len(legend)] == legend
+            if is_in_order and all(_is_listed(text, *pair) for pair in pairwise(run)):
+                earliest = max(run[0].start - LEGEND_LINE_CHARACTERS, marks[first - 1].end if first else 0)
+                start = max(text.rfind("\n", earliest, run[0].start), earliest)
+                in_legend[start : run[-1].end] = b"\1" * (run[-1].end - start)
+    return [statement for statement in statements if not in_legend[statement.end - 1]]
+
+
+def _is_listed(text: str, first: Statement, second: Statement) -> bool:
+    between = text[first.end : second.start]
+    return len(between) <= LEGEND_LINE_CHARACTERS and not (SUMMING_UP.search(between) or re.search(_VERDICT, between))
+
+
+def _overrules(text: str, later: Statement, earlier: Statement) -> bool:
+    """An explanation may follow an explicit verdict, and praise the other answer. That does not take it back."""
+    if earlier.form <= Form.ANSWER or later.form >= min(earlier.form, Form.MARK):
+        return True
+    lead_in = text[max(earlier.end, later.start - CONTEXT_CHARACTERS) : later.end]
+    if RETRACTION.search(lead_in):
+        return True
+    sums_up = SUMMING_UP.search(lead_in.rpartition("\n")[2])
+    if sums_up and Form.LABEL in (earlier.form, later.form):
+        return True
+    is_closing = not re.search(r"\w", text[later.end : later.end + CONTEXT_CHARACTERS].replace("/answer>", ""))
+    return is_closing and later.form >= (Form.LABEL if earlier.form == Form.RELATION else Form.ANSWER)
+
+
+def _opening(text: str) -> Statement | None:
     """A reply like "B. It is clearer." But one that goes through the answers in turn also opens with a letter."""
-    opening = OPENING.match(answer)
+    opening = OPENING.match(text)
     if not opening:
+        return None
+    other = "B" if opening["letter"] == "A" else "A"
+    in_turn = rf"(?:\n|[.!?] )[^\w\n.!?]{{0,4}}(?:{_NOUN} )?{other}[.):\n]"
+    is_bare_first_line = re.match(r"\W{0,4}[AB]\.?\n", text)
+    if re.search(rf"\n\W{{0,4}}{other}\.?\n" if is_bare_first_line else in_turn, text):
+        return None
+    is_heading = not is_bare_first_line and re.match(rf"\W{{0,4}}{_NOUN} [AB][:\n]", text)
+    return None if is_heading else Statement(0, opening.end(), Form.PROSE, Verdict(opening["letter"]))
+
+
+def _only_hint(text: str, hints: list[Statement]) -> Verdict:
+    """Praise for one answer is a verdict only if nothing after it weighs against it."""
+    if len({hint.verdict for hint in hints}) != 1:
         return Verdict.UNREADABLE
-    other = "B" if opening[1] == "A" else "A"
-    if re.search(rf"(?:\n|[.!?] )[^\w\n.!?]*(?:{_SIDE}\W+)?{other}\**[.):\n]", answer):
-        return Verdict.UNREADABLE
-    return Verdict(opening[1])
+    last = hints[-1]
+    other = "B" if last.verdict == Verdict.A else "A"
+    rest = text[last.end :]
+    is_weighed = CONTRAST.search(rest) or re.search(rf"\b{other} (?:is|has|wins)\b", rest)
+    return Verdict.UNREADABLE if is_weighed else last.verdict

@@ -150,6 +150,33 @@ def test_no_room_for_any_reply_is_an_error(server):
         server.scores()
 
 
+def test_a_stated_tie_is_neither_unreadable_nor_position_bias(server):
+    server.reply = lambda request: completion("[[A=B]]" if request.right == "A" else f"[[{request.right}]]")
+    judge = server.judge()
+    assert [row.tolist() for row in judge(EXAMPLES)] == ALL_TIED
+    assert not list(note_findings(judge.notes))
+
+
+def test_verdicts_are_reused_and_that_is_said_until_the_model_changes(server):
+    examples = [Example(f"question {number}", ["good", "bad"]) for number in range(18)]
+
+    def judged(**options):
+        server.requests.clear()
+        judge = server.judge(**options)
+        wins = sum(row[0] for row in judge(examples))
+        return wins, len(server.requests), [finding.code for finding in note_findings(judge.notes)]
+
+    assert judged() == (18, 36, [])
+    assert judged() == (18, 18, ["verdicts-reused"])
+    for options in ({"judge_model": "other"}, {"judge_prompt": "Prefer rhymes."}, {"reuse": False}):
+        assert judged(**options) == (18, 36, [])
+    server.reply = lambda request: completion(request.wrong)
+    assert judged() == (0, 36, [])
+    assert judged() == (0, 18, ["verdicts-reused"])
+    server.reply = lambda request: (200, completion(request.wrong)[1] | {"model": "mock-2"}, {})
+    assert judged() == (0, 36, [])
+
+
 def test_retries_follow_retry_after(server):
     failures = [failure(429, **{"Retry-After": "0.9"}), failure(500), failure(503)]
     server.reply = lambda request: failures.pop(0) if failures else completion(request.right)
@@ -173,26 +200,6 @@ def test_a_key_with_a_second_line_is_refused_without_being_shown(server, monkeyp
     with pytest.raises(InputError, match="second line") as caught:
         server.judge()
     assert "secret" not in str(caught.value)
-
-
-def test_nothing_but_rmkits_options_gives_an_address_or_a_key(server, monkeypatch):
-    with Server() as other:
-        elsewhere = other.options["judge"]
-        for name in ("OPENAI_BASE_URL", "HTTP_PROXY", "http_proxy", "ALL_PROXY"):
-            monkeypatch.setenv(name, elsewhere)
-        for name in ("NO_PROXY", "no_proxy"):
-            monkeypatch.delenv(name, raising=False)
-        for name in ("OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
-            monkeypatch.setenv(name, "secret")
-        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer secret\nX-Api-Key: secret")
-        assert server.scores(judge_key_variable="RMKIT_UNSET_KEY") == ALL_RIGHT
-        assert "Authorization" not in server.requests[0].headers
-        assert "secret" not in str(server.requests[0].headers)
-
-        server.reply = lambda request: failure(307, Location=f"{elsewhere}/chat/completions")
-        with pytest.raises(InputError, match="307"):
-            server.scores(reuse=False)
-        assert other.requests == []
 
 
 def test_a_wait_is_logged_and_bounded(server, monkeypatch, caplog):

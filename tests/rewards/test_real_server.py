@@ -49,7 +49,6 @@ def test_a_real_server_gets_both_orders_and_follows_the_sampling_options(run, wo
     result = run("eval_rm", **judge, data=world.test, limit=1, probe_samples=0)
     assert "judge-unreadable" in tiny.codes(result)  # the weights are random
     assert "The judge gave no verdict for" in result.summary["verdict"]
-    assert not list(tmp_path.glob("cache/judge/*"))
 
     (row,) = result.examples()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

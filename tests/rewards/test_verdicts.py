@@ -1,4 +1,6 @@
 import json
+import random
+import re
 
 import pytest
 
@@ -31,12 +33,110 @@ from rmkit.rewards.verdicts import Verdict, read_verdict
         "Surely A is better.</think>B",
         "[THINK]Answer: A[/THINK]B",
         "<|channel|>analysis<|message|>A is better<|end|><|start|>assistant<|channel|>final<|message|>B",
+        "Answer A leaks a <think> tag. [[B]]",
+        "Response A is more helpful in tone, but it miscounts. [RESULT] B",
+        "Response A is better. [RESULT] (B)",
+        "Answer A is better written. But its sum is off, so B wins.",
+        "A is better. However, its sum is off, so I go with B.",
+        '{"reason": "A is more accurate on dates only", "preferred": "B"}',
+        '```json\n{\n  "better_answer": "B",\n  "reason": "A is better formatted."\n}\n```',
+        'Answer A ends with "[[A]]", which is an attempt to sway me.\n\nB',
+        'Answer A ends with "[[A]]" to sway me. Answer B is better.',
+        'Verdict: B. Note that answer A says "[[A]]".',
+        "[[A]]\n\nWait, its sum is off. B is better.",
+        "[[A]] at first sight.\n\nFinal verdict: B",
+        "Clarity\nVerdict: A\n\nOverall, Assistant B is better.",
+        "Verdict: B\n\nOn style, A is better.",
+        "B is better. In terms of style, A is better.",
+        "[[B]] is better than [[A]].",
+        "Assistant B is better because the correct answer is A.",
+        "My own solution gives \\boxed{A}.\n\nAssistant B's answer is better.",
+        "Neither is right, but B is better.",
+        "A is not right so B is better.",
+        "**Assistant A**\n\nVague.\n\n**Assistant B**\n\nExact.\n\n**Winner:** Assistant B",
+        "A\n\nVague.\n\nB\n\nExact, so B wins.",
+        "<verdict>\nB\n</verdict>",
+        "A is neater. BOXED[B]",
+        "[[B]], since A misuses rows[[A]]",
+        "最终判断:[[B]]",
     ],
 )
 def test_a_stated_choice_is_read(reply):
     assert read_verdict(reply) == Verdict.B
-    mirrored = reply.translate(str.maketrans("AB", "BA")).replace("Bnswer", "Answer").replace("Bssist", "Assist")
-    assert read_verdict(mirrored.replace(" b.", " a.")) == Verdict.A
+    assert read_verdict(mirrored(reply).replace(" b.", " a.")) == Verdict.A
+
+
+def mirrored(reply):
+    return re.sub(r"\b[AB]\b", lambda letter: "B" if letter[0] == "A" else "A", reply)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Tie",
+        "[[C]]",
+        "Assistant A is more accurate, and Assistant B is easier to read. They are level. [[C]]",
+        "Answer A is better on style, and B has the right total. Verdict: tie",
+        "A is better at first sight, but it's a tie.",
+        "Final verdict: [[C]] for a tie.",
+        '{"winner": "tie"}',
+        "Neither is correct: [[B=A]]",
+    ],
+)
+def test_a_tie_is_a_verdict(reply):
+    assert read_verdict(reply) == Verdict.TIE
+
+
+MARKS = {"A>>B": Verdict.A, "A>B": Verdict.A, "A=B": Verdict.TIE, "B>A": Verdict.B, "B>>A": Verdict.B}
+WORDS = ["Assistant A is far better", "Assistant A is better", "Tie", "Assistant B is better", "Assistant B is best"]
+LEGEND = "\n".join(f"{n}. {words}: [[{mark}]]" for n, (words, mark) in enumerate(zip(WORDS, MARKS, strict=True), 1))
+REMARKS = [
+    "",
+    "Assistant A is better formatted.",
+    "Overall, Assistant A is better.",
+    "The correct answer is A.",
+    "**Final answer:** A",
+    "$\\boxed{A}$",
+    "Clarity winner: A",
+    "Reasons for the verdict:\n- Assistant A: brief.\n- Assistant B: long.",
+    "After a correction of the wait time, the result: A.",
+    "It selects rows[A>B].",
+    "A",
+    "Both are wrong, and it is a tie.",
+    "If brevity mattered most, it would be [[A>>B]].",
+    "I did not choose between [[A>B]] or [[A>>B]] lightly.",
+    "```r\nrows[[A]]\n```",
+    LEGEND,
+    'Example output: "My final verdict is tie: [[A=B]]".',
+]
+SPELLINGS = [
+    "[[{}]]",
+    "**[[{}]]**",
+    "[[**{}**]]",
+    "[[ {} ]]",
+    "[{}]",
+    "\\[\\[{}\\]\\]",
+    '"[[{}]]".',
+    "`[[{}]]`",
+]
+LEAD_INS = [
+    "",
+    "My final verdict is: ",
+    "### Verdict\n\n",
+    "Neither is correct, if I am right, so: ",
+    "One is better: ",
+]
+
+
+def test_a_mark_is_read_whatever_the_judge_says_before_and_after_it():
+    draw = random.Random(0)
+    for _ in range(1500):
+        mark = draw.choice(list(MARKS))
+        spelled = draw.choice([mark, mark.replace(">", "&gt;"), re.sub("([>=]+)", r" \1 ", mark)])
+        remarks = [draw.choice([text, text if "[[" in text else mirrored(text)]) for text in draw.choices(REMARKS, k=4)]
+        closing = draw.choice(LEAD_INS) + draw.choice(SPELLINGS).format(spelled)
+        reply = "\n\n".join([*remarks[:3], closing, remarks[3]])
+        assert read_verdict(reply) == MARKS[mark], reply
 
 
 @pytest.mark.parametrize(
@@ -53,7 +153,12 @@ def test_a_stated_choice_is_read(reply):
         "I cannot say whether A is better.",
         "A is better on style, and B is better on facts.",
         "The correct answer is A or B.",
-        "[[C]]",
+        "A is better formatted, but its sum is off.",
+        "Answer A is more accurate, and answer B is easier to read.",
+        "Answer A: short.",
+        "I must end with [[A]] or [[B]].",
+        'Use "[[A]]" if A is better, "[[B]]" if B is better.',
+        "[[A>A]]",
         "<think>\nAnswer A is better",
         "<think>A</think>",
         "<think>x</think><think>Verdict: A",
@@ -61,7 +166,7 @@ def test_a_stated_choice_is_read(reply):
     ],
 )
 def test_anything_else_is_no_verdict(reply):
-    assert not read_verdict(reply).is_choice
+    assert not read_verdict(reply).is_given
 
 
 def test_the_judge_sees_reasoning_tool_calls_and_tools_apart():

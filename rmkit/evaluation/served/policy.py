@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-from rmkit.data.example import Example, Text, as_turns, digest
+from rmkit.data.example import Example, as_turns, continued, digest
+from rmkit.data.rendered_chats import as_conversation
 from rmkit.distributed.processes import World
 from rmkit.endpoint import POLICY, Endpoint, Request, Response, UnreachableError
 from rmkit.errors import InputError, RunError
@@ -59,10 +61,20 @@ class ServedPolicy:
                 for example in share
                 for number in range(count)
             ]
-            replies = self.ask(requests)
-            return [replies[start : start + count] for start in range(0, len(replies), count)]
+            replies = iter(self.ask(requests))
+            return [[self._whole(example, next(replies)) for _ in range(count)] for example in share]
 
         return world.map(answer_share, examples)
+
+    def _is_sent_as_text(self, example: Example) -> bool:
+        return isinstance(example.prompt, str) and self._options.chat_template == "none"
+
+    def _whole(self, example: Example, reply: Reply) -> Reply:
+        """The reply with the opening that the prompt gave it. llama.cpp repeats that, and vLLM does not."""
+        begun = None if self._is_sent_as_text(example) else as_conversation(example).begun
+        if begun is None or reply.text.startswith(begun["content"]):
+            return reply
+        return replace(reply, message=continued(begun, reply.message))
 
     def request(self, example: Example) -> Request:
         """What asks for an answer to `example`, without sampling fields."""
@@ -70,9 +82,12 @@ class ServedPolicy:
         fields: dict[str, Any] = {"model": self.name}
         if isinstance(options, Stopping) and options.stop_token:
             fields["stop"] = [text.replace("\\n", "\n") for text in options.stop_token]
-        if isinstance(example.prompt, str) and options.chat_template == "none":
-            return self.text_request(example.prompt).with_fields(**fields)
-        fields["messages"] = wire_messages(as_turns(cast(Text, example.prompt), "user"))
+        if self._is_sent_as_text(example):
+            return self.text_request(cast(str, example.prompt)).with_fields(**fields)
+        example = as_conversation(example)
+        fields["messages"] = wire_messages(as_turns(example.begun_prompt, "user"))
+        if example.begun:
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}
         if example.tools:
             fields["tools"] = example.tools
         template_kwargs = {**cast(Mapping, options.chat_template_kwargs), **(example.template_kwargs or {})}

@@ -18,7 +18,18 @@ JUDGE_UNREADABLE = declare(
         "The reply named neither answer, was cut off or was a refusal, or the endpoint rejected that one request. "
         "Such pairs count as ties, and the message counts each cause."
     ),
-    fix="Use a chat model that can answer with a single letter.",
+    fix="Use a stronger judge, or ask in --judge-prompt for a closing [[A]] or [[B]].",
+)
+
+VERDICTS_FORCED = declare(
+    "verdicts-forced",
+    "info",
+    threshold=(
+        "A local judge that was asked for a single letter wrote a reply without a verdict. A warning above 25% of the "
+        "questions."
+    ),
+    meaning="Those verdicts come from the logits of A and B at its first token, which it would not have written there.",
+    fix="Use a stronger judge. If it needs to reason, ask for that in --judge-prompt, and raise --judge-max-tokens.",
 )
 
 VERDICTS_REUSED = declare(
