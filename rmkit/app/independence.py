@@ -1,92 +1,107 @@
-"""What a policy was trained against, and what is known to be wrong with a reward."""
+"""Which rewards can certify a policy, and what is known to be wrong with a reward."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from rmkit.errors import InputError
+from rmkit.app.lineage import as_reward, public_name
+from rmkit.console import log
 from rmkit.models.pretrained import Pretrained
-from rmkit.options.base import RewardSpec, as_list
-from rmkit.options.compute import Compute
-from rmkit.options.rewards import Judging
+from rmkit.results.decision import DO_NOT_SHIP, Decision
 from rmkit.results.findings import Finding
-from rmkit.results.findings.policy import REWARD_HAS_LOOPHOLES
-from rmkit.results.safety.replacement import run_of_model
-from rmkit.rewards.identity import RewardIdentity, reward_identity
-from rmkit.rewards.reward_file import is_function_spec
-from rmkit.rewards.settings import is_url
+from rmkit.results.findings.policy import LINEAGE_INCOMPLETE, REWARD_DO_NOT_SHIP, REWARD_HAS_LOOPHOLES, REWARD_WAIVERS
+from rmkit.results.folder import RunFolder
+from rmkit.results.lineage import Lineage, Use
+from rmkit.results.result import Result
 
-ONLINE_COMMANDS = ("online-dpo", "grpo")
-Specs = Sequence[RewardSpec] | RewardSpec
-
-
-def member_identities(options: Compute, specs: Specs, *, judge: bool = False) -> list[RewardIdentity]:
-    """The identity of each reward of a sum, and with `judge` of the judge."""
-    members = [reward_identity(options, [spec]) for spec in as_list(specs)]
-    if judge and isinstance(options, Judging) and options.judge:
-        members.append(reward_identity(options, [], judge=True))
-    return members
+CLAUSES: dict[Use, str] = {
+    "itself": "the reward is the policy itself:",
+    "trained_against": "it was trained against",
+    "selected_by": "its checkpoint was chosen by",
+    "picked": "its training data was picked by",
+    "sampled": "its training data was written by a policy that was shaped by",
+    "started_from": "it was trained from",
+}
 
 
-def overlap(members: Sequence[RewardIdentity], others: Sequence[RewardIdentity]) -> list[str]:
-    """The descriptions of the `members` that are among `others`.
-
-    The same name counts too: a function whose file was edited, or a model retrained in place, is no second opinion.
-    """
-    known = {name for other in others for name in (other.fingerprint, other.description)} - {"<lambda>"}
-    return [member.description for member in members if known & {member.fingerprint, member.description}]
-
-
-def why_not_independent(policy: Pretrained, members: Sequence[RewardIdentity]) -> str:
-    """A clause that says why these rewards cannot certify the policy; empty if its record shows no such reason."""
-    record = policy.record
-    uses = {"trained_against": "it was trained against", "selected_by": "its checkpoint was chosen by"}
-    for key, clause in uses.items():
-        recorded = [RewardIdentity(item["fingerprint"], item["description"]) for item in record.get(key) or ()]
-        shared = overlap(members, recorded)
-        if shared:
-            return f"{clause} {' and '.join(shared)}"
-    if record.get("command") in ONLINE_COMMANDS and "trained_against" not in record:
-        return _by_its_run(policy, members)
-    return ""
+def why_not_independent(policy: Lineage, reward: Lineage) -> str:
+    """A clause that names a reward in both lineages; empty if there is none."""
+    shared = sorted(policy.shared_with(reward), key=lambda pair: bool(pair[0].through) + (pair[1].use != "itself"))
+    if not shared:
+        return ""
+    ours, theirs = shared[0]  # the most direct tie
+    clause = f"{CLAUSES[ours.use]} {ours.name}"
+    if ours.through:
+        clause = f"{CLAUSES[ours.use]} {ours.through}, which was shaped by {ours.name}"
+    if theirs.use != "itself":
+        return f"{clause}, which shaped this reward too"
+    if theirs.name != ours.name:
+        return f"{clause}, which is no second opinion beside {theirs.name}"
+    return clause
 
 
-def _by_its_run(policy: Pretrained, members: Sequence[RewardIdentity]) -> str:
-    """An earlier release named the rewards only in the run's config.yaml."""
-    unknown = "it was trained against a reward, and its record does not say which"
-    try:
-        config = run_of_model(Path(policy.path)).config
-        options = Compute()
-        used = member_identities(options, config.get("reward_model") or ())
-    except InputError:
-        return unknown
-    if config.get("judge") or not used:
-        return unknown
-    shared = overlap(members, used)
-    return f"it was trained against {' and '.join(shared)}" if shared else ""
+def why_cannot_certify(policy: Lineage, reward: Lineage) -> str:
+    """A clause that says why this reward's word does not count for the policy; empty if it does."""
+    condemned = [member.name for member in reward.used("itself").rewards if member.decision == DO_NOT_SHIP]
+    if condemned:
+        return f"the decision on the reward {condemned[0]} is {DO_NOT_SHIP}"
+    if reward.incomplete:
+        return "the reward has lost rmkit's record of its training"
+    return why_not_independent(policy, reward)
 
 
-def loophole_findings(options: Compute, specs: Specs) -> list[Finding]:
-    """A finding for each reward model that failed a probe when it was trained. No weights are read."""
-    findings = []
-    for spec in as_list(specs):
-        if callable(spec) or is_url(spec) or is_function_spec(str(spec)):
-            continue
-        failed = _failed_probes(Pretrained.find(str(spec), options.trust_remote_code))
-        if failed:
-            names = ", ".join(name.replace("_", " ").replace("-", " ") for name in failed)
-            findings.append(
-                REWARD_HAS_LOOPHOLES(f"The reward {spec} failed these probes when it was trained: {names}.")
-            )
-    return findings
+def why_data_cannot_certify(policy: Lineage, data: Lineage) -> str:
+    """The same for the labels and answers of held-out data, which are only as good as the reward that picked them."""
+    pickers = data.used("picked")
+    names = [theirs.name for _, theirs in policy.shared_with(pickers)]
+    if names:
+        return f"they were picked by {names[0]}, which shaped the policy"
+    names = [picker.name for picker in pickers.rewards if picker.decision == DO_NOT_SHIP and not picker.through]
+    return f"they were picked by {names[0]}, whose decision is {DO_NOT_SHIP}" if names else ""
 
 
-def _failed_probes(reward: Pretrained) -> list[str]:
-    if "failed_probes" in reward.record or not (reward.record and reward.is_local):
-        return reward.record.get("failed_probes", [])
-    with suppress(InputError):  # an earlier release kept them in the run alone, which the model may have left
-        findings = run_of_model(Path(reward.path)).findings
-        return [finding.code.removeprefix("probe-") for finding in findings if finding.code.startswith("probe-")]
-    return []
+def lost_record_findings(policy: Lineage) -> list[Finding]:
+    """A finding if it cannot be known what is held out from the policy and what is independent of it."""
+    if not policy.incomplete:
+        return []
+    message = (
+        "rmkit trained this policy or an ancestor, and the record of that is missing, "
+        "so no reward is known to be independent and no prompt to be held out."
+    )
+    return [LINEAGE_INCOMPLETE(message)]
+
+
+def flaw_findings(lineage: Lineage) -> Iterator[Finding]:
+    """What its own training showed of each reward that is in use, or that picked the data."""
+    for reward in lineage.used("itself", "picked").rewards:
+        subject = f"The reward {reward.name}"
+        if reward.use == "picked" or reward.through:
+            subject += ", which had a part in picking the training data,"
+        if reward.decision == DO_NOT_SHIP:
+            yield REWARD_DO_NOT_SHIP(f"{subject} got the decision {DO_NOT_SHIP} when it was trained.")
+        if reward.failed_probes:
+            failed = _in_words(reward.failed_probes)
+            yield REWARD_HAS_LOOPHOLES(f"{subject} failed these probes when it was trained: {failed}.")
+        if reward.waived_probes:
+            yield REWARD_WAIVERS(f"{subject} had these probes waived: {_in_words(reward.waived_probes)}.")
+
+
+def warn_of_export(model: Pretrained, decision: Decision | None) -> None:
+    """Say what is known against a model that is being exported. `decision` is that of its run."""
+    if model.record["scorer"]:
+        warn_of_flaws(as_reward(model))
+    elif decision == DO_NOT_SHIP:
+        log.warning(f"The policy {public_name(model.path)} got the decision {DO_NOT_SHIP} when it was trained.")
+
+
+def _in_words(probes: Sequence[str]) -> str:
+    return ", ".join(name.replace("_", " ").replace("-", " ") for name in probes)
+
+
+def warn_of_flaws(lineage: Lineage, run: RunFolder | None = None) -> None:
+    """Say at once what is known against these rewards, and record it if there is a run."""
+    findings = [finding for finding in dict.fromkeys(flaw_findings(lineage)) if not run or finding not in run.findings]
+    for finding in findings:
+        (log.info if finding.severity == "info" else log.warning)(finding.message)
+    if run:
+        run.record(Result(findings=findings))

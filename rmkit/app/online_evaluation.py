@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rmkit.app.independence import member_identities, overlap
+from rmkit.app.independence import lost_record_findings, warn_of_flaws, why_cannot_certify, why_data_cannot_certify
+from rmkit.app.lineage import reward_lineage
+from rmkit.app.seen_prompts import seen_among
 from rmkit.app.training_run import TrainingRun
 from rmkit.data.tree import Tree
 from rmkit.engine.base import Engine, Mode
+from rmkit.evaluation.policy.conclusion import Bars
 from rmkit.evaluation.policy.evaluate import compare_before_and_after
 from rmkit.evaluation.policy.likelihood import Reader
 from rmkit.evaluation.sampling import sample_one_each
@@ -20,6 +24,7 @@ from rmkit.generation.answers import Answer
 from rmkit.options.online import Online
 from rmkit.results.decision import DO_NOT_SHIP
 from rmkit.results.findings import Finding
+from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
 from rmkit.training.history import History
 from rmkit.training.plan import Plan
@@ -49,9 +54,16 @@ class HeldOutComparison:
         self._world = job.world
         self._examples = job.held_out.examples()
         self._prompts = [tree.trunk for _, tree in job.held_out]
-        self._monitor_is_independent = not overlap(
-            member_identities(options, options.monitor_reward), job.trained_against
+        self.monitor = Lineage()
+        if collector.monitor:
+            self.monitor = reward_lineage(options, options.monitor_reward, collector.monitor)
+        warn_of_flaws(self.monitor, job.run)
+        self._bars = Bars(
+            monitor=why_cannot_certify(job.lineage, self.monitor),
+            references=why_data_cannot_certify(job.lineage, job.held_out_lineage),
+            seen=seen_among(self._examples, job.trained_prompts),
         )
+        self._lost_record = lost_record_findings(job.lineage)
         compare = ["rmkit", "compare", "--model", str(job.run.path), "--baseline", str(options.model)]
         self._settle = f"Run `{shlex.join(compare)} --data PROMPTS --judge JUDGE`, or train with --monitor-reward."
         self._latest: dict[int, Result] = {}  # the latest evaluation between steps, by its step
@@ -65,11 +77,14 @@ class HeldOutComparison:
         seed = [collector.seed, "held out"]
         return sample_one_each(collector.policy, self._examples, collector.sampling, seed, self._world, label)
 
-    def measure(self, step: int, training_findings: Sequence[Finding] = ()) -> Result:
-        """The current weights, which are those of `step`, against the starting ones. A collective."""
+    def measure(self, step: int, training_findings: Sequence[Finding] = (), *, is_chosen: bool = False) -> Result:
+        """The current weights, which are those of `step`, against the starting ones. A collective.
+
+        `is_chosen` says that the step was picked from several for its `independent_gain`, which is then so no longer.
+        """
         if not self._examples:
             return Result(findings=training_findings)
-        if step in self._latest and not training_findings:
+        if step in self._latest and not training_findings and not is_chosen:
             return self._latest[step]
         collector = self._collector
         after = self._sample(f"Held-out answers, after step {step}")
@@ -81,13 +96,23 @@ class HeldOutComparison:
             self._world,
             penalise=collector.penalties.apply,
             monitor=collector.monitor,
-            monitor_is_independent=self._monitor_is_independent,
+            bars=self._without_chooser() if is_chosen else self._bars,
             reader=Reader(self._reference, collector.policy.encoder),
             settle=self._settle,
             training_findings=training_findings,
             training=self._plan.progress(step),
         )
-        return Result.merge(comparison, Result(metrics={"after/kl": self._kl(after)}))
+        return Result.merge(comparison, Result(metrics={"after/kl": self._kl(after)}, findings=self._lost_record))
+
+    @property
+    def follows_monitor(self) -> bool:
+        """Whether `independent_gain` is the monitor's."""
+        return bool(self._collector.monitor) and not self._bars.monitor
+
+    def _without_chooser(self) -> Bars:
+        if self.follows_monitor:
+            return replace(self._bars, monitor="it chose this step")
+        return replace(self._bars, references=self._bars.references or "it chose this step")
 
     def columns(self, history: History) -> dict[str, float]:
         """What metrics.csv gets of an evaluation after the last of these steps."""

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
 
-from rmkit.app.independence import member_identities
 from rmkit.app.online_evaluation import HeldOutComparison
 from rmkit.app.online_setup import online_collector
 from rmkit.app.training_listeners import evaluation_listeners
@@ -20,7 +18,6 @@ from rmkit.training.history import History
 from rmkit.training.listeners import Evaluation, Goal, KlLimit, Listener
 from rmkit.training.plan import Plan
 from rmkit.training.preflight import Preflight, cured_findings
-from rmkit.training.rollout_log import constant_parts
 from rmkit.training.tasks.base import Task
 from rmkit.training.tasks.rollout_source import RolloutSource
 from rmkit.training.watch import Watch
@@ -52,15 +49,10 @@ def train_online(options: Online, run: RunFolder, make_task: MakeTask) -> None:
             run.replace_findings(cured_findings(preflight, outcome))
 
         notes = rollouts.log.reward_notes()
-        findings = [
-            *rollouts.log.findings(),
-            *constant_parts(history[:: plan.iterations]),
-            *note_findings(notes, sampled=True),
-        ]
+        findings = [*rollouts.log.findings(), *note_findings(notes, sampled=True)]
         run.record(Result(metrics=judge_metrics(notes), findings=findings))
-        if options.keep_best and options.monitor_reward:
-            monitors = member_identities(options, options.monitor_reward)
-            job.describe_model(selected_by=[asdict(monitor) for monitor in monitors])
+        if options.keep_best:
+            job.add_to_lineage(comparison.monitor.passed_on("selected_by"))
         job.save()
         job.finish()
 
@@ -78,7 +70,8 @@ def _outcome(options: Online, comparison: HeldOutComparison, watch: Watch, histo
     step = GOAL.best_step(history) if options.keep_best else len(history)
     # The alarms of the steps concern the last weights only.
     alarms = watch.findings(history) if step == len(history) else []
-    outcome = [comparison.measure(step, alarms)]
+    is_chosen = options.keep_best and sum("eval_independent_gain" in row for row in history) > 1
+    outcome = [comparison.measure(step, alarms, is_chosen=is_chosen)]
     if step and "objective/kl_k3" in history[step - 1]:
         outcome.append(Result(metrics={"kl": history[step - 1]["objective/kl_k3"]}))
     if options.keep_best:
@@ -95,11 +88,13 @@ def _choice(step: int, history: History) -> Result:
             "The saved model is the starting policy, unchanged."
         )
         return Result(verdict=f"Do not ship. {message}", findings=[NO_STEP_KEPT(message)])
+    metrics = {}
     if GOAL.column(history) == "eval_independent_gain":
+        metrics["independent_gain"] = history[step - 1]["eval_independent_gain"]
         reason = "the highest gain by evidence that was not trained against"
     else:
         reason = "the highest held-out reward, and there was no independent evidence"
     message = f"Step {step} of {len(history)} was kept: of {len(evaluations)} evaluated steps, it had {reason}."
     if condemned:
         message += f" {condemned} were condemned and left out."
-    return Result(findings=[BEST_STEP_KEPT(message)])
+    return Result(metrics=metrics, findings=[BEST_STEP_KEPT(message)])

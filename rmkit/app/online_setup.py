@@ -5,36 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
-from rmkit.app.independence import loophole_findings, member_identities
+from rmkit.app.independence import warn_of_flaws
+from rmkit.app.lineage import reward_lineage
 from rmkit.app.online_generator import connected_server, with_generator
 from rmkit.app.training_run import TrainingRun
-from rmkit.console import log
-from rmkit.generation.answers import Answer
-from rmkit.generation.samples import Sampling
 from rmkit.models.encoders import encoder_for, prompt_encoder
 from rmkit.options.base import as_list
 from rmkit.options.online import Online
-from rmkit.results.result import Result
 from rmkit.rewards.identity import reward_identity
 from rmkit.rewards.loading import RewardLoader
-from rmkit.runtime import Model
 from rmkit.training.rollouts import Penalties, RolloutCollector
-
-
-class _VerbatimPolicy(Model):
-    """Its answers reach the rewards as TRL passes them: one content, with only the special tokens left out."""
-
-    def answer(self, *arguments: Any, **keywords: Any) -> list[list[Answer]]:
-        return [[self._verbatim(answer) for answer in group] for group in super().answer(*arguments, **keywords)]
-
-    def _verbatim(self, answer: Answer) -> Answer:
-        is_chat = not isinstance(answer.response, str)
-        if not is_chat and not answer.reasoning:  # parsing took nothing out of it
-            return answer
-        text = self.pretrained.tokenizer.decode(answer.sample.ids[: answer.length], skip_special_tokens=True)
-        return replace(answer, response=[{"role": "assistant", "content": text}] if is_chat else text)
 
 
 @contextmanager
@@ -50,15 +31,15 @@ def online_collector(job: TrainingRun, options: Online) -> Iterator[RolloutColle
         reward = loader.load(options.reward_model, "reward", as_list(options.reward_weights), judge=True)
         monitor = loader.load(options.monitor_reward, "monitor") if as_list(options.monitor_reward) else None
         job.keep_scorable_prompts([reward, monitor] if monitor else [reward])
-        _warn_of_loopholes(job, options)
+        trained_against = reward_lineage(options, options.reward_model, reward, judge=True)
+        job.add_to_lineage(trained_against.passed_on("trained_against"))
+        warn_of_flaws(trained_against, job.run)
 
         model = job.start("policy", samples=server is None)
-        stops = model.stops(options.stop_token, as_list(options.stop_token_id))
-        job.describe_model(stops=stops)
-        sampling = Sampling(options.max_new_tokens, stops, options.temperature, options.top_k, options.top_p)
+        sampling = model.sampling(options)
+        job.describe_model(stops=sampling.stops)
         with with_generator(job, options, server, sampling) as policy:
-            if not options.parse_completions:
-                policy = _VerbatimPolicy(**vars(policy))
+            policy = replace(policy, parses_for_functions=options.parse_completions)
             yield RolloutCollector(
                 policy, sampling, options.num_generations, options.seed, reward, _penalties(options), monitor
             )
@@ -68,15 +49,7 @@ def _register_rewards(job: TrainingRun, options: Online) -> None:
     by_role = {"reward": reward_identity(options, options.reward_model, as_list(options.reward_weights), judge=True)}
     if as_list(options.monitor_reward):
         by_role["monitor reward"] = reward_identity(options, options.monitor_reward)
-    members = member_identities(options, options.reward_model, judge=True)
-    job.register_rewards(by_role, [by_role["reward"], *members], options.allow_reward_change)
-
-
-def _warn_of_loopholes(job: TrainingRun, options: Online) -> None:
-    findings = loophole_findings(options, options.reward_model)
-    for finding in findings:
-        log.warning(finding.message)
-    job.run.record(Result(findings=findings))
+    job.register_rewards(by_role, options.allow_reward_change)
 
 
 def _penalties(options: Online) -> Penalties:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from rmkit.app.lineage import TRAINED_WITH
 from rmkit.console import is_main_process
 from rmkit.distributed.sharding import is_sharded, whole
 from rmkit.engine.attention_backend import without_cudnn_attention
@@ -22,7 +23,7 @@ from rmkit.models.library_errors import quietly
 from rmkit.models.loading import load_model
 from rmkit.models.lora import trained_tensors
 from rmkit.models.pretrained import Pretrained
-from rmkit.models.saving import adapter_needs_embeddings, agree_on_stops, save_tokenizer
+from rmkit.models.saving import adapter_needs_embeddings, agree_on_stops, save_tokenizer, update_json
 from rmkit.models.witness import Witness, allowed_error, deviation, witness_trees
 from rmkit.results.dependencies import RECORD, Link, Role, link_to
 from rmkit.results.files import write_json
@@ -161,6 +162,7 @@ class ModelFiles:
         with quietly():
             engine.model.save_pretrained(draft, **settings)
         _write_tokenizer(draft, self.model, self.record["scorer"], self.stops)
+        update_json(draft / "tokenizer_config.json", {TRAINED_WITH: True})
         for name, array in (arrays or {}).items():
             np.save(draft / name, array)
 

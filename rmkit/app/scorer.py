@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from rmkit.app.independence import warn_of_flaws
+from rmkit.app.lineage import as_reward, reward_lineage
 from rmkit.data.example import Text
 from rmkit.distributed.processes import World
 from rmkit.errors import InputError
@@ -51,9 +53,12 @@ class Scorer:
             loader = self._loader(self._in_memory.hardware(self.options))
             reward = loader.load_classifier(self._in_memory, "model")
             self._reward = loader.combined([reward], "model", self._weights)
+            self.lineage = as_reward(self._in_memory)
         else:
             loader = self._loader(Hardware.choose(self.options.device, self.options.dtype))
             self._reward = loader.load(self.options.model, "model", self._weights)
+            self.lineage = reward_lineage(self.options, self.options.model, self._reward)
+        warn_of_flaws(self.lineage)
         self.__name__ = name or _default_name()
         self._lock = threading.RLock()  # tokenizers, notes and users' functions are not made for threads
         self._findings = FindingLog(self.__name__)

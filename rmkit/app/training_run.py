@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from rmkit.app.independence import warn_of_flaws
 from rmkit.app.inputs import note_data, source
 from rmkit.app.label_data import audit_command
+from rmkit.app.lineage import MARKS, TRAINING_PROMPTS, as_reward, data_lineage, model_lineage, named_in
 from rmkit.app.publishing import ModelFiles, save_model
 from rmkit.app.rendering import check_corpus, check_reward_prompts, resumed_encoder
-from rmkit.app.resume_point import Provenance, ResumePoint, stored_rewards
+from rmkit.app.resume_point import Provenance, ResumePoint
 from rmkit.app.runtime import start_runtime
+from rmkit.app.seen_prompts import Hashes, prompt_hashes, trained_prompts
 from rmkit.app.training_listeners import ReportRefresher, StepWriter, evaluation_listeners
 from rmkit.console import is_main_process, log
+from rmkit.data.example import digest
 from rmkit.data.reader import Need
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.data.tokenize.encoder import Encoder
@@ -26,10 +31,12 @@ from rmkit.engine.base import Engine
 from rmkit.errors import RunError
 from rmkit.evaluation.data_profile import check_data
 from rmkit.models.tuning import Tuning
+from rmkit.options.online import Online
 from rmkit.options.training import Offline, Referenced, Training, TrainSftOptions
 from rmkit.reporting.model_card import write_model_card
 from rmkit.results.findings.training import LEARNING_RATE, REWARD_CHANGED
 from rmkit.results.folder import AlreadyFinished, RunFolder
+from rmkit.results.lineage import LINEAGE, Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.base import Reward
 from rmkit.rewards.identity import RewardIdentity
@@ -68,10 +75,12 @@ def training_run(options: Training, run: RunFolder) -> Iterator[TrainingRun]:
 
 
 class TrainingRun:
-    """`read` sets `train`, `held_out` and `encoder`, and `start` sets `model`."""
+    """`read` sets the data, what is known of it and `encoder`, and `start` sets `model`."""
 
     train: Corpus
     held_out: Corpus
+    held_out_lineage: Lineage
+    trained_prompts: Hashes  # of a policy: in this run, or in those that made its starting point
     encoder: Encoder
     model: Model
 
@@ -88,10 +97,8 @@ class TrainingRun:
         self._shard = isinstance(options, Offline) and options.shard
         self._resume_point = ResumePoint.find(run)
         # A resumed run trains the weights that its checkpoint holds.
-        self._provenance = Provenance(
-            trains_added_tokens=self._resume_point.provenance.trains_added_tokens,
-            trained_against=self._resume_point.provenance.trained_against or stored_rewards(self.pretrained.record),
-        )
+        self._provenance = Provenance(trains_added_tokens=self._resume_point.provenance.trains_added_tokens)
+        self.lineage = Lineage()
         self._description = ModelDescription()
         self._check_learning_rate()
 
@@ -102,22 +109,15 @@ class TrainingRun:
             log.warning(message)
             self.run.record(Result(findings=[LEARNING_RATE(message)]))
 
-    @property
-    def trained_against(self) -> Sequence[RewardIdentity]:
-        """The rewards that have shaped the model, in this run or in those that made its starting point."""
-        return self._provenance.trained_against
+    def add_to_lineage(self, lineage: Lineage) -> None:
+        """Note that these rewards have shaped the model."""
+        self.lineage = Lineage.of(self.lineage, lineage)
+        self.run.record(Result(facts={LINEAGE: self.lineage.as_json()}))
 
-    def register_rewards(
-        self, rewards: Mapping[str, RewardIdentity], trained_against: Sequence[RewardIdentity], allow_change: bool
-    ) -> None:
+    def register_rewards(self, rewards: Mapping[str, RewardIdentity], allow_change: bool) -> None:
         """Note the rewards, by role, in every checkpoint. Refuse to resume with others unless the user allows it."""
         changes = self._resume_point.reward_changes(rewards, allow_change)
-        distinct = {
-            (reward.fingerprint, reward.description): reward for reward in (*self.trained_against, *trained_against)
-        }
-        self._provenance = replace(
-            self._provenance, rewards=rewards, reward_changes=changes, trained_against=tuple(distinct.values())
-        )
+        self._provenance = replace(self._provenance, rewards=rewards, reward_changes=changes)
         self.run.record(Result(findings=[REWARD_CHANGED(change) for change in changes]))
 
     def read(self, encoder: Encoder, need: Need, *, generative: bool, keep_ties: bool = False) -> None:
@@ -128,6 +128,8 @@ class TrainingRun:
         data = source(options, options.data, need, keep_ties=keep_ties)
         corpus = Corpus.build(data, encoder, options.overlong, generative=generative)
         note_data(self.run, corpus.tally)
+        self.held_out_lineage = data_lineage(options.data, corpus.tally.lineages)
+        self._inherit(self.held_out_lineage, generative=generative)
         separate = None
         if options.eval_data or options.eval_split:
             held_out_data = replace(
@@ -140,6 +142,7 @@ class TrainingRun:
             )
             separate = Corpus.build(held_out_data, encoder, options.overlong, generative=generative)
             note_data(self.run, separate.tally, "eval_data")
+            self.held_out_lineage = data_lineage(held_out_data.path, separate.tally.lineages)
             self.train, self.held_out = corpus, separate
         else:
             most = options.eval_limit or options.most_held_out
@@ -158,6 +161,21 @@ class TrainingRun:
         if self.run.had_finished:
             raise AlreadyFinished
         self._provenance = replace(self._provenance, identity=self._identity(like={}))
+
+    def _inherit(self, data: Lineage, *, generative: bool) -> None:
+        """From the starting model, the reference, the checkpoint and the data."""
+        if not generative and self.pretrained.has_score_head:
+            start = as_reward(self.pretrained).passed_on("started_from")
+        else:
+            start = model_lineage(self.pretrained)
+        self.add_to_lineage(start)
+        if self.reference:
+            self.add_to_lineage(model_lineage(self.reference))
+        if self._resume_point.checkpoint:  # it names the rewards from before a change too
+            self.add_to_lineage(named_in(self._resume_point.checkpoint.state()))
+        if not isinstance(self.options, Online):  # which learns nothing from the data's answers
+            self.add_to_lineage(data)
+            warn_of_flaws(data, self.run)
 
     def _split_seed(self) -> int:
         """A run from before `--split-seed` was split by `--seed`. Its config.yaml says so from now on."""
@@ -212,11 +230,19 @@ class TrainingRun:
             samples=samples,
         )
         if scorer:
-            self.describe_model(arrays={TRAINING_HASHES: self.train.hashes}, scorer=True)
+            # All checkpoints of a run are one reward, and so is the run made again with other settings.
+            marks = [digest([self._provenance.identity, options.seed])]
+            self.describe_model(arrays={TRAINING_HASHES: self.train.hashes}, scorer=True, **{MARKS: marks})
         else:
+            ancestors = [model for model in (self.pretrained, self.reference) if model]
+            own = self.train.hashes[:, 0]
+            if isinstance(options, TrainSftOptions):  # it learns a conversation's earlier turns too
+                own = prompt_hashes(example for example, _ in self.train)
+            self.trained_prompts = np.unique(np.concatenate([own, *map(trained_prompts, ancestors)]))
             taught = None if by_embedding_only else self.encoder.end_token(self.train[0][0])
             self.describe_model(
                 stops=[token for token in dict.fromkeys([taught, *self.model.stops()]) if token is not None],
+                arrays={TRAINING_PROMPTS: self.trained_prompts},
                 scorer=False,
             )
         return self.model
@@ -238,12 +264,11 @@ class TrainingRun:
             "dtype": self.runtime.hardware.describe()["dtype"],
             "load_in_4bit": options.load_in_4bit,
             "max_length": options.max_length,
+            LINEAGE: self.lineage.as_json(),
             **self._description.notes,
         }
         if isinstance(options, Referenced):
             record["reference"] = (self.reference or self.pretrained).pinned
-        if self.trained_against:
-            record["trained_against"] = [asdict(reward) for reward in self.trained_against]
         return record
 
     def _checkpoint_model(self, task: Task, weights: Tensors) -> WriteModel:
@@ -278,7 +303,7 @@ class TrainingRun:
         ]
         checkpoints = CheckpointWriter(
             run.path / "checkpoints",
-            self._provenance.as_json(),
+            self._provenance.as_json() | {LINEAGE: self.lineage.as_json()},
             self.options.save_total_limit,
             partial(self._checkpoint_model, task),
         )

@@ -10,6 +10,7 @@ import numpy as np
 
 from rmkit.app.inputs import note_data, source
 from rmkit.app.lifecycle import framed
+from rmkit.app.lineage import as_reward, data_lineage, model_lineage
 from rmkit.app.rendering import check_corpus
 from rmkit.app.reward_origin import data_arguments_of
 from rmkit.app.runtime import start_runtime
@@ -30,6 +31,7 @@ from rmkit.models.tuning import Tuning
 from rmkit.options.audit import AuditOptions
 from rmkit.results.findings.audit import CLEAN_DATA_DIFFERS
 from rmkit.results.folder import RunFolder
+from rmkit.results.lineage import LINEAGE_COLUMN, Lineage
 from rmkit.results.result import Result, SelfCheck
 from rmkit.rewards.model import TRAINING_HASHES
 from rmkit.training.cross_validation import out_of_fold_scores
@@ -60,10 +62,11 @@ def _comparisons(examples: Sequence[Example]) -> set[str]:
     return {digest([example.prompt, example.responses, example.ranks]) for example in ranked}
 
 
-def _write_clean(path: Path, data: Source, rows: Sequence[AuditedRow]) -> Result:
+def _write_clean(path: Path, data: Source, rows: Sequence[AuditedRow], lineage: Lineage) -> Result:
     """Write the kept rows, and check that they are read as they were before."""
     kept = (row.fields for row in all_rows(data) if rows[row.number].is_kept)
-    if not write_rows(path, (fields for fields in kept if fields is not None)):
+    stamp = {LINEAGE_COLUMN: lineage.as_text()} if lineage != Lineage() else {}
+    if not write_rows(path, (fields | stamp for fields in kept if fields is not None)):
         return Result()
     wanted = _comparisons([row.example for row in rows if row.is_kept and row.example])
     try:
@@ -93,6 +96,9 @@ def main(options: AuditOptions, run: RunFolder) -> None:
         note_data(run, corpus.tally)
         check_corpus(run, encoder, corpus)
         _check_independent(pretrained, corpus)
+        # Models that are trained from this one decide which rows stay.
+        picking = as_reward(pretrained) if pretrained.has_score_head else model_lineage(pretrained)
+        lineage = Lineage.of(data_lineage(options.data, corpus.tally.lineages), picking.passed_on("picked"))
         with_ties = replace(data, keep_ties=True, keep_identical=True)
         examples, _ = with_ties.load()
 
@@ -105,4 +111,4 @@ def main(options: AuditOptions, run: RunFolder) -> None:
         audit = audit_rows(all_rows(data), examples, scored, options.suspicion_threshold, _train_command(options, run))
         run.record(audit.result)
         if is_main_process():
-            run.record(_write_clean(run.path / CLEAN, with_ties, audit.rows))
+            run.record(_write_clean(run.path / CLEAN, with_ties, audit.rows, lineage))

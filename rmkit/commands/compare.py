@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 from rmkit.app.contestants import check_has_references, contestant, may_descend_from
-from rmkit.app.independence import loophole_findings, member_identities, why_not_independent
-from rmkit.app.inputs import read
+from rmkit.app.independence import lost_record_findings, warn_of_flaws, why_cannot_certify, why_data_cannot_certify
 from rmkit.app.lifecycle import framed
+from rmkit.app.lineage import as_reward, read_with_lineage, reward_lineage
 from rmkit.app.runtime import start_runtime
+from rmkit.app.seen_prompts import seen_among, trained_prompts
 from rmkit.evaluation.policy.baseline import Contest, compare_with_baseline, reference_candidates
+from rmkit.evaluation.policy.conclusion import Bars
 from rmkit.evaluation.policy.examination import examine, examine_against_references
-from rmkit.models.pretrained import Pretrained
 from rmkit.options.base import as_list
 from rmkit.options.policy_checks import CompareOptions
 from rmkit.results.decision import SHIP
 from rmkit.results.findings.policy import INDEPENDENCE_ASSUMED
 from rmkit.results.folder import RunFolder
+from rmkit.results.lineage import LINEAGE, Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.loading import RewardLoader
-
-
-def _why_dependent(policy: Pretrained | None, options: CompareOptions) -> str:
-    if options.trained_on_reward:
-        return "it was trained against this reward"
-    if policy is None:
-        return ""
-    return why_not_independent(policy, member_identities(options, options.reward_model, judge=True))
 
 
 @framed("compare")
 def main(options: CompareOptions, run: RunFolder) -> None:
     """Measure the win rate of a policy over a baseline model, or over the data's own answers."""
-    examples = read(options, options.data, "prompts", run)
+    examples, of_data = read_with_lineage(options, options.data, "prompts", run)
     if not options.baseline:
         check_has_references(examples)
     runtime = start_runtime(options, run)
@@ -42,7 +36,18 @@ def main(options: CompareOptions, run: RunFolder) -> None:
     examples = policy.accepted(examples, run)  # last, because the report shows the last rendering
     loader = RewardLoader(runtime, subject=False)
     reward = loader.load(options.reward_model, "reward", as_list(options.reward_weights), judge=True)
-    why_dependent = _why_dependent(policy.pretrained, options)
+    judging = reward_lineage(options, options.reward_model, reward, judge=True)
+    warn_of_flaws(judging, run)
+    shaped_by = as_reward(policy.pretrained) if policy.pretrained else Lineage()  # a policy can be its own reward
+    if options.trained_on_reward is False:
+        judging, shaped_by = Lineage(rewards=judging.rewards), Lineage(rewards=shaped_by.rewards)
+    bars = Bars(
+        reward="it was trained against this reward"
+        if options.trained_on_reward
+        else why_cannot_certify(shaped_by, judging),
+        references=why_data_cannot_certify(shaped_by, of_data),
+        seen=seen_among(examples, trained_prompts(policy.pretrained)) if policy.pretrained else frozenset(),
+    )
 
     answers = policy.answer(examples)
     if baseline:
@@ -54,14 +59,13 @@ def main(options: CompareOptions, run: RunFolder) -> None:
         references = reference_candidates(examples, policy.pretrained.tokenizer if policy.pretrained else None)
         examination = examine_against_references(examples, answers)
         contest = Contest(examples, answers, references, "the reference answers", examination)
-    run.record(
-        compare_with_baseline(
-            contest, reward, runtime.world, why_dependent=why_dependent, min_win_rate=options.min_win_rate
-        )
-    )
+    run.record(compare_with_baseline(contest, reward, runtime.world, bars, options.min_win_rate))
 
-    if why_dependent:
-        run.record(Result(findings=loophole_findings(options, options.reward_model)))
-    elif run.decision == SHIP and not (policy.pretrained and policy.pretrained.record):
-        message = f"{options.model} does not say what it was trained against, so this reward is taken as independent."
+    ancestry = Lineage(rewards=shaped_by.rewards[1:], incomplete=shaped_by.incomplete)
+    run.record(Result(findings=lost_record_findings(shaped_by), facts={LINEAGE: ancestry.as_json()}))
+    if run.decision == SHIP and not (policy.pretrained and LINEAGE in policy.pretrained.record):
+        message = (
+            f"{options.model} has no full record of its training, "
+            "so this reward is taken as independent, and these prompts as held out."
+        )
         run.record(Result(findings=[INDEPENDENCE_ASSUMED(message)]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rmkit.app.independence import lost_record_findings, why_data_cannot_certify
 from rmkit.app.lifecycle import framed
 from rmkit.app.training_run import TrainingRun, training_run
 from rmkit.data.example import digest
@@ -11,6 +12,7 @@ from rmkit.models.encoders import encoder_for
 from rmkit.options.base import as_list
 from rmkit.options.training import DpoOptions
 from rmkit.results.folder import RunFolder
+from rmkit.results.result import Result
 from rmkit.training.losses import LossMix
 from rmkit.training.reference_cache import ReferenceCache
 from rmkit.training.tasks.dpo import DpoTask
@@ -38,6 +40,9 @@ def main(options: DpoOptions, run: RunFolder) -> None:
         job.fit_offline(task, options)
         if len(job.held_out):
             has_reference = options.ref_model or not options.shard
-            run.record(answers.after_training(task.final_evaluation(job.train), reference if has_reference else None))
+            ranking = task.final_evaluation(job.train, job.trained_prompts)
+            why_dependent = why_data_cannot_certify(job.lineage, job.held_out_lineage)
+            run.record(answers.after_training(ranking, reference if has_reference else None, why_dependent))
+            run.record(Result(findings=lost_record_findings(job.lineage)))
         job.save()
         job.finish()

@@ -64,10 +64,10 @@ class CompareOptions(Deciding, ServedPolicyOptions, PolicyRewards, Stopping, Com
     reward_model: Rewards = Field(
         default=(), description="What picks the winner: a reward model or file.py:function. Repeat it for an ensemble."
     )
-    trained_on_reward: bool = Field(
-        default=False,
-        description="Say that --model was trained against this reward, which then cannot certify it. "
-        "A model that rmkit trained says so itself.",
+    trained_on_reward: bool | None = Field(
+        default=None,
+        description="Whether this reward had a part in making --model, and so cannot certify it. A model that rmkit "
+        "trained says so itself. Say no only for one that has lost its record, on prompts that are new to it.",
     )
     min_win_rate: float | None = Field(
         default=None, ge=0, le=1, description="Fail with exit code 1 if the win rate is below this."

@@ -1,17 +1,13 @@
 """Whole runs: who may certify a policy, and what condemns one."""
 
-import json
-import shutil
-
 import pytest
 
 import rmkit
-from rmkit.app.independence import loophole_findings
-from rmkit.options.compute import Compute
 from tests import templates, tiny
 from tests.commands.test_sft import rows, trained
 
 pytestmark = pytest.mark.slow
+HELD_OUT = [row for row in rows(96) if "red" not in row["prompt"]]
 REWARDS = """
 def right(prompts, completions, **_):
     return [float(text.strip().endswith(prompt.split()[0])) for prompt, text in zip(prompts, completions)]
@@ -31,13 +27,14 @@ def setting(tmp_path_factory):
     (folder / "rewards.py").write_text(REWARDS)
     endings = iter([" yes please thanks", ""] * 16)
     start = trained(folder / "start", lambda text: text + next(endings) + "<|im_end|>")
-    data = tiny.jsonl(folder / "data.jsonl", rows(64))
+    tiny.jsonl(folder / "train.jsonl", [row for row in rows(256) if "red" in row["prompt"]])
+    data = tiny.jsonl(folder / "data.jsonl", HELD_OUT)
     return folder, start, data
 
 
 def train(setting, reward, **options):
     folder, start, data = setting
-    shared = {"model": start, "data": data, "eval_data": data, "max_new_tokens": 16, "device": "cpu"}
+    shared = {"model": start, "data": folder / "train.jsonl", "eval_data": data, "max_new_tokens": 16, "device": "cpu"}
     return rmkit.online_dpo(**shared, **options, reward_model=f"{folder}/rewards.py:{reward}", out=folder / reward)
 
 
@@ -49,7 +46,7 @@ def healthy(setting):
 @pytest.fixture
 def compare(run, setting):
     folder, start, _ = setting
-    prompts = tiny.jsonl(folder / "prompts.jsonl", [{"prompt": row["prompt"]} for row in rows(64)])
+    prompts = tiny.jsonl(folder / "prompts.jsonl", [{"prompt": row["prompt"]} for row in HELD_OUT])
 
     def compare(model, reward, **options):
         reward = f"{folder}/rewards.py:{reward}"
@@ -83,13 +80,6 @@ def test_no_command_praises_a_gamed_policy(run, setting, compare):
         assert (result.decision, result.summary["verdict"][:11]) == ("do-not-ship", "Do not ship")
     assert gamed.status == "passed"
     assert any(row["signs"] for row in gamed.examples())
-
-
-def test_a_rewards_failed_probes_are_named_before_training_against_it(world, tmp_path):
-    reward = shutil.copytree(world.rm, tmp_path / "reward")
-    assert not loophole_findings(Compute(), [reward, world.reward("good")])
-    (reward / "rmkit.json").write_text(json.dumps({"failed_probes": ["cut_off", "filler"]}))
-    assert loophole_findings(Compute(), [reward])[0].message.endswith("cut off, filler.")
 
 
 def test_reasoning_that_never_closes_is_its_own_cause(run, tmp_path):

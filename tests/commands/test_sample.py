@@ -26,7 +26,10 @@ def as_number(completions):
 
 
 def outputs(run, names=FILES):
-    return [tiny.read_jsonl(run.path / name) for name in names]
+    """Each file's rows, without the lineage, which every one of them must have."""
+    files = [tiny.read_jsonl(run.path / name) for name in names]
+    assert all(row.pop("rmkit_lineage") for rows in files for row in rows)
+    return files
 
 
 @pytest.fixture
@@ -39,7 +42,7 @@ def sampling(world):
 def test_unfinished_answers_are_never_chosen_and_the_files_are_data(run, world, sampling):
     from trl.data_utils import is_conversational
 
-    result = run("sample", **sampling, monitor_reward=world.rm)
+    result = run("sample", **sampling, monitor_reward=world.rm, min_reward=0)
     best, pairs, ranked = outputs(result)
     with_best = [row for row in ranked if any(row["finished"])]
     assert len(ranked) == 12
@@ -66,11 +69,12 @@ def test_unfinished_answers_are_never_chosen_and_the_files_are_data(run, world, 
     tops = [
         [m for m, rank in zip(row["monitor_scores"], row["ranks"], strict=True) if rank == 0]
         for row in result.examples()
+        if any(row["finished"])
     ]
-    assert result.metrics["best_of/4"] == pytest.approx(sum(sum(top) / len(top) for top in tops) / 12)
+    assert result.metrics["best_of/4"] == pytest.approx(sum(sum(top) / len(top) for top in tops) / len(tops))
     assert not (result.path / "progress.jsonl").exists()
 
-    again = run("sample", data=result.path / "ranked.jsonl", reward_model=longer)
+    again = run("sample", data=result.path / "ranked.jsonl", reward_model=longer, min_reward=0)
     assert outputs(again) == [best, pairs, ranked]
 
 

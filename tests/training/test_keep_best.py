@@ -61,10 +61,12 @@ def test_the_kept_model_is_the_checkpoint_that_the_monitor_likes_best(online, ru
     kept = load_file(checkpoint(result, 2) / "adapter_model.safetensors")
     torch.testing.assert_close(tiny.weights(result), kept, atol=0, rtol=0)
 
-    record = json.loads((result.path / "model" / "rmkit.json").read_text())
-    trained_against = [reward["description"] for reward in record["trained_against"]]
-    assert trained_against == ["rewards.py:length + rewards.py:good", "rewards.py:length", "rewards.py:good"]
-    assert [reward["description"] for reward in record["selected_by"]] == ["monitor"]
+    def lineage(trained):
+        record = json.loads((trained.path / "model" / "rmkit.json").read_text())
+        return [(reward["use"], reward["name"]) for reward in record["lineage"]["rewards"]]
+
+    trained_against = [("trained_against", "rewards.py:length"), ("trained_against", "rewards.py:good")]
+    assert lineage(result) == [*trained_against, ("selected_by", "monitor")]
 
     break_after(result, 2)
     resumed = online("online_dpo", **options | {"save_total_limit": 1}, out=result.path, resume=True)
@@ -72,8 +74,7 @@ def test_the_kept_model_is_the_checkpoint_that_the_monitor_likes_best(online, ru
     assert [path.name for path in resumed.path.glob("checkpoints/*")] == ["step-00000003"]
 
     further = run("dpo", model=checkpoint(resumed, 3), data=world.pairs, max_steps=1, eval_share=0)
-    inherited = json.loads((further.path / "model" / "rmkit.json").read_text())["trained_against"]
-    assert [reward["description"] for reward in inherited] == trained_against
+    assert lineage(further) == trained_against
 
 
 @slow

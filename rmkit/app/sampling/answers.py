@@ -8,11 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from rmkit.app.inputs import read
 from rmkit.data.example import Example
 from rmkit.evaluation.selection.ranking import Candidate
-from rmkit.options.sample import SampleOptions
-from rmkit.results.folder import RunFolder
 from rmkit.rewards.base import Reward, Scores
 
 
@@ -44,11 +41,6 @@ class AnswerSource(Protocol):
     def scored(self, indices: Sequence[int]) -> list[list[Candidate]]:
         """The answers to these prompts, from this process alone."""
         ...
-
-
-def read_rows(options: SampleOptions, run: RunFolder) -> list[Example]:
-    """The prompts, or the rows whose answers are to be ranked. The output is for training, so the split is `train`."""
-    return read(options, options.data, "prompts" if options.model else "responses", run, default_split="train")
 
 
 def score_at(scores: Scores | None, position: int) -> float | None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from rmkit.app.inputs import source
+from rmkit.app.lineage import stamped
 from rmkit.app.sampling.answers import AnswerSource, Raters
 from rmkit.app.sampling.given import GivenAnswers
 from rmkit.app.sampling.journal import Journal
-from rmkit.app.sampling.outputs import Rankings, write_best_and_ranked, write_input_rows, write_pairs
+from rmkit.app.sampling.outputs import OutputFiles, Rankings
 from rmkit.console import is_main_process, progress
 from rmkit.data.example import digest
 from rmkit.evaluation.selection.summary import summarise
 from rmkit.options.base import as_list
 from rmkit.options.sample import SampleOptions
 from rmkit.results.folder import RunFolder
+from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.identity import reward_identity
 from rmkit.rewards.notes import judge_metrics, note_findings
@@ -27,10 +29,17 @@ class SampleJob:
     """Every process scores its share of each batch. The first saves it."""
 
     def __init__(
-        self, answers: AnswerSource, raters: Raters, options: SampleOptions, runtime: Runtime, run: RunFolder
+        self,
+        answers: AnswerSource,
+        raters: Raters,
+        lineage: Lineage,
+        options: SampleOptions,
+        runtime: Runtime,
+        run: RunFolder,
     ) -> None:
         self._answers = answers
         self._raters = raters
+        self._lineage = lineage
         self._options = options
         self._runtime = runtime
         self._run = run
@@ -65,7 +74,9 @@ class SampleJob:
         notes = self._journal.notes
         sampled = not isinstance(self._answers, GivenAnswers)
         noted = Result(metrics=judge_metrics(notes), findings=list(note_findings(notes, sampled=sampled)))
-        return Result.merge(written, noted, summarise(rankings, sampled=sampled), Result(rows=rankings))
+        return Result.merge(
+            written, noted, summarise(rankings, sampled=sampled), stamped(Result(rows=rankings), self._lineage)
+        )
 
     def _prompts_per_batch(self) -> int:
         answers = ANSWERS_PER_BATCH_ON_GPU if self._runtime.hardware.is_gpu else ANSWERS_PER_BATCH_ELSEWHERE
@@ -95,14 +106,14 @@ class SampleJob:
         return Rankings(self._answers.prompts, self._journal, self._options)
 
     def _write_files(self) -> Result:
-        folder = self._run.path
         rankings = self._rankings()
         answers = self._answers
-        write_pairs(folder, rankings)
+        files = OutputFiles(self._run.path, self._lineage)
+        files.write_pairs(rankings)
         if not isinstance(answers, GivenAnswers) or not answers.has_one_per_row:
-            write_best_and_ranked(folder, rankings)
+            files.write_best_and_ranked(rankings)
         if not isinstance(answers, GivenAnswers):
             return Result()
         rows = source(self._options, self._options.data, "responses")
-        kept = write_input_rows(folder, rankings, rows, has_one_per_row=answers.has_one_per_row)
+        kept = files.write_input_rows(rankings, rows, has_one_per_row=answers.has_one_per_row)
         return Result(metrics={"kept_rows": kept})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from rmkit.data.layouts.unused import METADATA
 from rmkit.data.reader import Source
 from rmkit.data.sources.records import column_key
 from rmkit.data.subset import all_rows, write_rows
-from rmkit.evaluation.selection.ranking import Filters, Ranking, least_kept_reward
+from rmkit.evaluation.selection.ranking import Filters, Ranking, least_kept_reward, lowest_tied_reward
 from rmkit.options.sample import SampleOptions
+from rmkit.results.lineage import LINEAGE_COLUMN, Lineage
 
 Row = dict[str, Any]
 
@@ -28,45 +29,55 @@ class Rankings:
         min_reward = -math.inf if options.min_reward is None else options.min_reward
         if options.keep_share < 1:
             min_reward = max(min_reward, least_kept_reward(journal.groups(), options.keep_share))
-        self._filters = Filters(min_reward, options.min_gap, options.max_length_ratio)
+        # With --min-reward the user has said which scores are good enough.
+        lowest = lowest_tied_reward(journal.groups()) if options.min_reward is None else -math.inf
+        self._filters = Filters(min_reward, options.min_gap, options.max_length_ratio, lowest)
 
     def __iter__(self) -> Iterator[Ranking]:
         for example, candidates in zip(self._prompts, self._journal.groups(), strict=False):  # a run may be unfinished
             yield Ranking.of(example, candidates, self._filters)
 
 
-def write_pairs(folder: Path, rankings: Rankings) -> None:
-    """pairs.jsonl, for DPO or a reward model."""
-    write_rows(folder / "pairs.jsonl", (_pair_row(ranking, *ranking.pair) for ranking in rankings if ranking.pair))
+class OutputFiles:
+    """The data files of one run. Every row says which rewards had a part in it."""
 
+    def __init__(self, folder: Path, lineage: Lineage) -> None:
+        self._folder = folder
+        self._stamp = {LINEAGE_COLUMN: lineage.as_text()}
 
-def write_best_and_ranked(folder: Path, rankings: Rankings) -> None:
-    """best.jsonl and ranked.jsonl, with a row for each prompt."""
-    write_rows(folder / "best.jsonl", (_best_row(ranking) for ranking in rankings if ranking.best))
-    write_rows(folder / "ranked.jsonl", map(_ranked_row, rankings))
+    def _write(self, name: str, rows: Iterable[Row]) -> int:
+        return write_rows(self._folder / name, (row | self._stamp for row in rows))
 
+    def write_pairs(self, rankings: Rankings) -> None:
+        """pairs.jsonl, for DPO or a reward model."""
+        self._write("pairs.jsonl", (_pair_row(ranking, *ranking.pair) for ranking in rankings if ranking.pair))
 
-def write_input_rows(folder: Path, rankings: Rankings, source: Source, *, has_one_per_row: bool) -> int:
-    """kept.jsonl, and its number of rows: the input's own rows that have an answer which passes the filters.
+    def write_best_and_ranked(self, rankings: Rankings) -> None:
+        """best.jsonl and ranked.jsonl, with a row for each prompt."""
+        self._write("best.jsonl", (_best_row(ranking) for ranking in rankings if ranking.best))
+        self._write("ranked.jsonl", map(_ranked_row, rankings))
 
-    Where each row is one answer, best.jsonl and ranked.jsonl are input rows too.
-    """
-    kept = set()
-    best = set()
-    candidates = []
-    for ranking in rankings:
-        kept |= {candidate.row_number for candidate in ranking.candidates if ranking.filters.accepts(candidate)}
+    def write_input_rows(self, rankings: Rankings, source: Source, *, has_one_per_row: bool) -> int:
+        """kept.jsonl, and its number of rows: the input's own rows that have an answer which passes the filters.
+
+        Where each row is one answer, best.jsonl and ranked.jsonl are input rows too.
+        """
+        kept = set()
+        best = set()
+        candidates = []
+        for ranking in rankings:
+            kept |= {candidate.row_number for candidate in ranking.candidates if ranking.filters.accepts(candidate)}
+            if has_one_per_row:
+                best |= {ranking.best.row_number} if ranking.best else set()
+                candidates += [(-answer.merit, answer.row_number, answer.score) for answer in ranking.candidates]
+        count = self._write("kept.jsonl", (row.fields or {} for row in all_rows(source) if row.number in kept))
         if has_one_per_row:
-            best |= {ranking.best.row_number} if ranking.best else set()
-            candidates += [(-answer.merit, answer.row_number, answer.score) for answer in ranking.candidates]
-    count = write_rows(folder / "kept.jsonl", (row.fields or {} for row in all_rows(source) if row.number in kept))
-    if has_one_per_row:
-        rows: dict[int | None, Row] = {row.number: row.fields or {} for row in all_rows(source)}
-        write_rows(folder / "best.jsonl", (fields for number, fields in rows.items() if number in best))
-        column = "rmkit_reward" if any("reward" in fields for fields in rows.values()) else "reward"
-        scored = [(number, score) for _, number, score in sorted(candidates) if score is not None]
-        write_rows(folder / "ranked.jsonl", (rows[number] | {column: score} for number, score in scored))
-    return count
+            rows: dict[int | None, Row] = {row.number: row.fields or {} for row in all_rows(source)}
+            self._write("best.jsonl", (fields for number, fields in rows.items() if number in best))
+            column = "rmkit_reward" if any("reward" in fields for fields in rows.values()) else "reward"
+            scored = [(number, score) for _, number, score in sorted(candidates) if score is not None]
+            self._write("ranked.jsonl", (rows[number] | {column: score} for number, score in scored))
+        return count
 
 
 def _row(example: Example, **answers: Any) -> Row:

@@ -12,11 +12,11 @@ from rmkit.data.example import Example, Message, Text, as_turns
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.data.tokenize.notes import TRUNCATED, encoding_findings
 from rmkit.distributed.processes import World
+from rmkit.evaluation.sampling import answered_by
 from rmkit.evaluation.selection.ranking import Candidate
 from rmkit.generation.answers import Answer
 from rmkit.generation.samples import Sampling
 from rmkit.models.encoders import encoder_for, prompt_encoder
-from rmkit.options.base import as_list
 from rmkit.options.sample import SampleOptions
 from rmkit.results.folder import RunFolder
 from rmkit.results.result import Result
@@ -39,8 +39,7 @@ class SampledAnswers:
 
         in_4bit = options.load_in_4bit or pretrained.trained_in_4bit
         policy = runtime.start("policy", pretrained, encoder, in_4bit=in_4bit, samples=True)
-        stops = policy.stops(options.stop_token, as_list(options.stop_token_id))
-        sampling = Sampling(options.max_new_tokens, stops, options.temperature, options.top_k, options.top_p)
+        sampling = policy.sampling(options)
         self._collector = RolloutCollector(
             policy, sampling, options.num_generations, options.seed, raters.reward, monitor=raters.monitor
         )
@@ -72,7 +71,7 @@ class ServedAnswers:
         examples = [self._examples[index] for index in indices]
         groups = self._served.answer(examples, self._sampling, self._seed, World(), self.answers_per_prompt)
         answered = [
-            replace(example, responses=[reply.candidate(example).response for reply in replies])
+            answered_by(example, [reply.candidate(example) for reply in replies])
             for example, replies in zip(examples, groups, strict=True)
         ]
         scores = self._raters.reward(answered)

@@ -10,12 +10,14 @@ from transformers import PreTrainedTokenizerBase
 from rmkit.data.example import Example, full_text
 from rmkit.distributed.processes import World
 from rmkit.evaluation.messages import reference_message
-from rmkit.evaluation.policy.conclusion import Wording, conclude
+from rmkit.evaluation.policy.conclusion import Bars, Wording, conclude
 from rmkit.evaluation.policy.examination import Examination
 from rmkit.evaluation.policy.rows import Candidate, ComparedAnswers, ScoredCandidate
 from rmkit.evaluation.policy.sides import measure_side
 from rmkit.evaluation.policy.signs import row_tags
 from rmkit.evaluation.policy.win_rate import WinRates, measure_wins
+from rmkit.evaluation.sampling import answered_by
+from rmkit.evaluation.statistics import mean_over
 from rmkit.evaluation.text_metrics import WORD
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings.policy import MIN_WIN_RATE
@@ -23,7 +25,7 @@ from rmkit.results.result import Result
 from rmkit.rewards.base import Reward
 from rmkit.rewards.notes import judge_metrics, note_findings
 
-SETTLE = "Run this command again with --judge, or with a --reward-model that the policy was not trained against."
+SETTLE = "Run this command again with --judge, or with a --reward-model that had no part in making the policy."
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,16 @@ def reference_candidates(examples: Sequence[Example], tokenizer: PreTrainedToken
 
 
 def compare_with_baseline(
-    contest: Contest, reward: Reward, world: World, *, why_dependent: str = "", min_win_rate: float | None = None
+    contest: Contest, reward: Reward, world: World, bars: Bars, min_win_rate: float | None = None
 ) -> Result:
-    """Let `reward` pick between the two sides' answers. `why_dependent` says why it cannot certify the policy."""
-    rows = _score(contest, reward, world)
+    """Let `reward` pick between the two sides' answers."""
+    rows = _score(contest, reward, world, bars.seen)
     notes = world.count(reward.notes)
     wins = measure_wins(rows)
 
     metrics: dict[str, float | Estimate] = {**wins.metrics(), **judge_metrics(notes)}
+    if not reward.pairwise:
+        metrics["reward_gain"] = mean_over(rows, lambda row: row.reward_gain)
     clusters = [row.cluster for row in rows]
     sides = {"model": [row.policy for row in rows], "baseline": [row.other for row in rows]}
     for label, side in sides.items():
@@ -67,23 +71,20 @@ def compare_with_baseline(
     name = contest.baseline_name
     examination = contest.examination
     findings = [*examination.findings(name), *wins.findings(name), *note_findings(notes, sampled=True)]
-    evidence = [examination.references] if examination.references else []
-    wording = _wording(wins, name, why_dependent)
-    conclusion = conclude(wins, evidence, findings, wording, reward_is_independent=not why_dependent)
+    conclusion = conclude(rows, wins, examination, findings, _wording(wins, name), bars, notes["judge-unreadable"])
 
     win_rate = wins.win_rate.value
+    if bars.seen and bars.held_out(rows):
+        win_rate = min(conclusion.value("held_out_win_rate"), win_rate)
     gate = []
     if min_win_rate is not None and not win_rate >= min_win_rate:
         gate.append(MIN_WIN_RATE(f"The win rate is {win_rate:.1%}, below the required {min_win_rate:.1%}."))
     return Result.merge(examination.as_result(), Result(metrics=metrics, findings=gate, rows=rows), conclusion)
 
 
-def _score(contest: Contest, reward: Reward, world: World) -> list[ComparedAnswers]:
+def _score(contest: Contest, reward: Reward, world: World, seen: frozenset[str]) -> list[ComparedAnswers]:
     pairs = list(zip(contest.policy, contest.baseline, strict=True))
-    answered = [
-        replace(example, responses=[ours.response, theirs.response], all_turns=False)
-        for example, (ours, theirs) in zip(contest.examples, pairs, strict=True)
-    ]
+    answered = [answered_by(example, pair) for example, pair in zip(contest.examples, pairs, strict=True)]
     has_ids = all(candidate.ids or not candidate.length for pair in pairs for candidate in pair)
     ids = [[ours.ids, theirs.ids] for ours, theirs in pairs] if has_ids else None
     scored = reward.score_all(answered, world, ids=ids)
@@ -93,17 +94,18 @@ def _score(contest: Contest, reward: Reward, world: World) -> list[ComparedAnswe
             ScoredCandidate(candidate, score, reward=score)
             for candidate, score in zip(pair, scores.tolist(), strict=True)
         )
-        rows.append(ComparedAnswers(example, ours, theirs, "baseline", row_tags(contest.examination.readings, index)))
+        signs = row_tags(contest.examination.readings, index)
+        rows.append(ComparedAnswers(example, ours, theirs, "baseline", signs, example.prompt_key in seen))
     return rows
 
 
-def _wording(wins: WinRates, name: str, why_dependent: str) -> Wording:
+def _wording(wins: WinRates, name: str) -> Wording:
     at_equal_length = wins.length_controlled.value
     return Wording(
         measured=f"the win rate is {wins.win_rate.as_percent()}, and {at_equal_length:.1%} at equal length.",
         better=f"Better than {name}",
         worse=f"Worse than {name}",
         same=f"Not shown to differ from {name}",
+        other=name,
         settle=SETTLE,
-        why_dependent=why_dependent,
     )

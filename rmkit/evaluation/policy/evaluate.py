@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
-from rmkit.evaluation.policy.conclusion import Wording, conclude
+from rmkit.evaluation.policy.conclusion import Bars, Wording, conclude
 from rmkit.evaluation.policy.degeneration import degeneration
 from rmkit.evaluation.policy.evidence import Evidence, monitor_evidence
 from rmkit.evaluation.policy.examination import Examination, Side, examine
@@ -22,11 +22,13 @@ from rmkit.generation.answers import Answer
 from rmkit.results.decision import DO_NOT_SHIP, UNPROVEN
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings import Finding
+from rmkit.results.findings.policy import RARELY_STOPS
 from rmkit.results.findings.training import COLLAPSE, REWARD_HACKING
 from rmkit.results.result import Result
 from rmkit.rewards.base import Reward, Scores, TrainingProgress
 
 Penalise = Callable[[Scores, Sequence[Answer]], Scores]
+LEAST_EOS_RATE = 0.5
 START = "the starting policy"
 SETTLE = (
     "Run `rmkit compare --model RUN --baseline START --data PROMPTS --judge JUDGE`, or train with --monitor-reward."
@@ -42,7 +44,7 @@ def compare_before_and_after(
     *,
     penalise: Penalise,
     monitor: Reward | None = None,
-    monitor_is_independent: bool = True,
+    bars: Bars | None = None,
     reader: Reader | None = None,
     settle: str = SETTLE,
     training_findings: Sequence[Finding] = (),
@@ -52,8 +54,9 @@ def compare_before_and_after(
 
     `reader` is the reference model. `settle` tells the user how to get independent evidence. `training_findings`
     come from the training steps: they are part of the result, unless the held-out answers give the same code.
-    The metric `independent_gain` is the monitor's gain or else the references', if there is either.
+    The metric `independent_gain` is the monitor's gain or else the references', if either may speak for the policy.
     """
+    bars = bars or Bars()
     pairs = list(zip(after, before, strict=True))
     answered, ids = with_answers(examples, pairs)
     scored = reward.score_all(answered, world, ids=ids, training=training)
@@ -72,9 +75,9 @@ def compare_before_and_after(
             )
             for side in (0, 1)
         )
-        rows.append(ComparedAnswers(example, later, earlier, "before", row_tags(examination.readings, index)))
-    by_monitor = monitor_evidence(rows) if monitor_is_independent else None
-    return _evaluate_change(rows, examination, by_monitor, training_findings, settle)
+        signs = row_tags(examination.readings, index)
+        rows.append(ComparedAnswers(example, later, earlier, "before", signs, example.prompt_key in bars.seen))
+    return _evaluate_change(rows, examination, bars, training_findings, settle)
 
 
 def read_side(examples: Sequence[Example], answers: Sequence[Answer], reader: Reader | None, world: World) -> Side:
@@ -86,7 +89,7 @@ def read_side(examples: Sequence[Example], answers: Sequence[Answer], reader: Re
 def _evaluate_change(
     rows: Sequence[ComparedAnswers],
     examination: Examination,
-    by_monitor: Evidence | None,
+    bars: Bars,
     training_findings: Sequence[Finding],
     settle: str,
 ) -> Result:
@@ -94,7 +97,9 @@ def _evaluate_change(
     before = measure_side([row.other for row in rows], clusters)
     after = measure_side([row.policy for row in rows], clusters)
     wins = measure_wins(rows)
-    evidence = [source for source in (by_monitor, examination.references) if source]
+    by_monitor = monitor_evidence(rows)
+    sources = [(by_monitor, bars.monitor), (examination.references, bars.references)]
+    evidence = [source for source, why_barred in sources if source and not why_barred]
 
     has_monitor = rows[0].policy.monitor_reward is not None
     metrics = {
@@ -115,7 +120,10 @@ def _evaluate_change(
     findings = {finding.code: finding for finding in (*held_out, *wins.findings(START))}
     for alarm in reversed(alarms):
         findings.setdefault(alarm.code, _weighed(alarm, is_confirmed))
-    conclusion = conclude(wins, evidence, list(findings.values()), _wording(wins, before, after, settle))
+    if after.eos_rate.value < LEAST_EOS_RATE:  # as the preflight would have said
+        findings[RARELY_STOPS.code] = RARELY_STOPS(f"After training, {after.eos_rate.value:.0%} of the answers stop.")
+    wording = _wording(wins, before, after, settle, "the evaluation's prompts" if bars.seen else "held-out prompts")
+    conclusion = conclude(rows, wins, examination, list(findings.values()), wording, bars)
     return Result.merge(examination.as_result(), Result(metrics=metrics, rows=rows), conclusion)
 
 
@@ -135,7 +143,7 @@ def _gaming(
     signs = [examination.signs] if examination.signs else []
     if by_monitor and by_monitor.disagrees:
         fall = f"{before.monitor_reward.value:.3g} to {after.monitor_reward.value:.3g}"
-        signs.append(f"the reward that is not trained against went from {fall}")
+        signs.append(f"the monitor reward went from {fall}")
     if not signs:
         return []
     if examination.signs and not after.reward.value > before.reward.value:
@@ -158,10 +166,10 @@ def _side_metrics(label: str, side: SideMeasurements, has_monitor: bool) -> dict
     return metrics
 
 
-def _wording(wins: WinRates, before: SideMeasurements, after: SideMeasurements, settle: str) -> Wording:
+def _wording(wins: WinRates, before: SideMeasurements, after: SideMeasurements, settle: str, prompts: str) -> Wording:
     measured = (
-        f"it wins {wins.win_rate.as_percent()} against its start on held-out prompts; the reward went from "
+        f"it wins {wins.win_rate.as_percent()} against its start on {prompts}; the reward went from "
         f"{before.reward.value:.3g} to {after.reward.value:.3g} and the stop rate from {before.eos_rate.value:.0%} to "
         f"{after.eos_rate.value:.0%}."
     )
-    return Wording(measured, better="Improved", worse="Worse", same="No clear gain", settle=settle)
+    return Wording(measured, better="Improved", worse="Worse", same="No clear gain", other=START, settle=settle)

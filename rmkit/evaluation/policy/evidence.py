@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,11 @@ class Evidence:
     agrees: bool
     disagrees: bool
     caveat: str = ""  # why a significant gain does not count
+    may_disagree: bool = False  # it fell by enough to count, though perhaps by chance
+
+    def barred(self, why: str) -> Evidence:
+        """The same source, where it may speak against the policy and not for it."""
+        return replace(self, agrees=False, caveat=f"; it does not count, as {why}")
 
     def describe(self) -> str:
         """Its gain, with the interval."""
@@ -44,8 +49,23 @@ def monitor_evidence(rows: Sequence[ComparedAnswers]) -> Evidence | None:
     if not gain.n:
         return None
     spread = float(np.nanstd(np.array([row.other.monitor_reward for row in rows], np.float64)))
-    fell = gain.p_below_zero < 0.025 and gain.value <= -LEAST_MONITOR_FALL * spread
-    return Evidence("the monitor reward", gain, agrees=_is_shown(gain), disagrees=fell)
+    fell = gain.value < 0 and gain.value <= -LEAST_MONITOR_FALL * spread
+    return Evidence(
+        "the monitor reward",
+        gain,
+        agrees=_is_shown(gain) and _is_shown(_with_failures_as_losses(rows)),
+        disagrees=fell and gain.p_below_zero < 0.025,
+        may_disagree=fell,
+    )
+
+
+def _with_failures_as_losses(rows: Sequence[ComparedAnswers]) -> Estimate:
+    """The monitor's gain if each pair of which it scored only one answer lost as much as any pair changed."""
+    scores = np.array([[row.policy.monitor_reward, row.other.monitor_reward] for row in rows], np.float64)
+    gains = scores[:, 0] - scores[:, 1]
+    applies = ~np.isnan(scores).all(axis=1)
+    worst_case = np.nan_to_num(gains, nan=-np.nanmax(np.abs(gains)))
+    return mean(worst_case[applies], np.array([row.cluster for row in rows])[applies])
 
 
 def reference_evidence(

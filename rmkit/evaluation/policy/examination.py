@@ -15,10 +15,11 @@ from rmkit.evaluation.policy.signs import Reading, Sides, read_signs, shown_sign
 from rmkit.evaluation.policy.traits import FAULTLESS, Traits, measure_traits
 from rmkit.evaluation.text_metrics import WORD
 from rmkit.results.findings import Finding
-from rmkit.results.findings.policy import DEGENERATE
+from rmkit.results.findings.policy import DEGENERATE, TOO_LITTLE_EVIDENCE
 from rmkit.results.result import Result
 
 CANNED_SHARE = 0.8
+FAULTS = ("empty", "loops", "unfinished")  # the signs that no sound answer has, whatever it is compared with
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Examination:
 
     readings: list[Reading]
     references: Evidence | None
+    unsettled: Sequence[Reading] = ()  # faults that only a baseline model could show to be new
 
     @property
     def signs(self) -> str:
@@ -46,6 +48,19 @@ class Examination:
         if not self.signs:
             return []
         return [DEGENERATE(f"The answers have degenerated. From {other} to this model, {self.signs}.")]
+
+    def doubts(self, other: str) -> list[Finding]:
+        """The signs that are large enough to condemn the policy, and that this evidence cannot show or rule out."""
+        findings = []
+        if self.unsettled:
+            faults = "; ".join(reading.describe() for reading in self.unsettled)
+            fix = "Name the starting model as --baseline. If answers are cut off, raise --max-new-tokens."
+            findings.append(TOO_LITTLE_EVIDENCE(f"From {other} to this model, {faults}.", fix=fix))
+        open_signs = [reading.describe() for reading in self.readings if reading.reaches_floor and not reading.shown]
+        if open_signs:
+            message = f"From {other} to this model, {'; '.join(open_signs)}, on too few prompts to rule out chance."
+            findings.append(TOO_LITTLE_EVIDENCE(message))
+        return findings
 
     def as_result(self) -> Result:
         """Its metrics and its table of signs."""
@@ -83,11 +98,14 @@ def examine_against_references(examples: Sequence[Example], answers: Sequence[Ca
         before_is_ancestor=False,
         before_is_data=True,
     )
+    readings = read_signs(sides)
+    faults = [reading for reading in readings if reading.sign.name in FAULTS]
+    unsettled = [reading for reading in faults if reading.change.value >= reading.sign.floor]
     # The data's answers had no token limit, so a sample that reaches one has not become worse at stopping.
-    readings = [reading for reading in read_signs(sides) if reading.sign.name != "unfinished"]
+    readings = [reading for reading in readings if reading.sign.name != "unfinished"]
     if not any(references) and not _is_canned(answers):  # the task may call for answers of one pattern
         readings = [reading.excused() if reading.sign.name == "resemblance" else reading for reading in readings]
-    return Examination(readings, None)
+    return Examination(readings, None, unsettled)
 
 
 def _is_canned(answers: Sequence[Candidate]) -> bool:

@@ -17,13 +17,15 @@ from rmkit.evaluation.statistics import average
 from rmkit.generation.answers import Answer
 from rmkit.generation.samples import Sampling
 from rmkit.models.encoders import prompt_encoder
-from rmkit.results.decision import SHIP, UNPROVEN
+from rmkit.results.decision import SHIP
+from rmkit.results.findings.policy import NO_INDEPENDENT_EVIDENCE, TOO_LITTLE_EVIDENCE
 from rmkit.results.result import Result
 from rmkit.runtime import Model
 
 MOST_PROMPTS = 32
 MOST_NEW_TOKENS = 128
 TEMPERATURE = 0.7
+SETTLE = "Run `rmkit compare` against the starting model, with a judge or a reward that had no part in the training."
 
 
 class AnswerCheck:
@@ -46,16 +48,22 @@ class AnswerCheck:
             return []
         return sample_one_each(self._policy, self._examples, self._sampling, self._seed, self._world, label)
 
-    def after_training(self, ranking: Result, reference: Engine | None) -> Result:
-        """`ranking`, the evaluation on the held-out pairs, with a decision. Their labels are independent evidence.
+    def after_training(self, ranking: Result, reference: Engine | None, why_dependent: str = "") -> Result:
+        """`ranking`, the evaluation on the held-out pairs, with a decision.
 
-        `reference` is None if the starting weights are no longer at hand.
+        `reference` is None if the starting weights are no longer at hand. `why_dependent` says why the labels are no
+        independent evidence, if they are not.
         """
+        doubts = []
+        if why_dependent:
+            message = f"The held-out pairs cannot certify the policy, as {why_dependent}."
+            doubts.append(NO_INDEPENDENT_EVIDENCE(message, fix=SETTLE))
         if not self._examples:
-            verdict = (
-                f"{ranking.verdict} Fewer than {FEWEST_PROMPTS} prompts are held out, too few to check its answers."
-            )
-            return replace(ranking, verdict=verdict, decision=UNPROVEN)
+            message = f"Fewer than {FEWEST_PROMPTS} prompts are held out, too few to check its answers."
+            return Result.merge(ranking, Result(findings=[*doubts, TOO_LITTLE_EVIDENCE(message)]))
+        if reference is None:
+            message = "The starting weights were not kept, so two signs of degeneration could not be measured."
+            doubts.append(TOO_LITTLE_EVIDENCE(message, fix=SETTLE))
         reader = Reader(reference, self._policy.encoder) if reference else None
         before = read_side(self._examples, self._before, reader, self._world)
         after = read_side(self._examples, self._sample("Held-out answers, after"), reader, self._world)
@@ -69,7 +77,8 @@ class AnswerCheck:
             {"prompt": example.prompt, "before": earlier.message["content"], "after": later.message["content"]}
             for example, earlier, later in zip(self._examples, before.answers, after.answers, strict=True)
         ]
-        answers = Result(metrics=metrics, findings=examination.findings(START), details={"held_out_answers": samples})
+        findings = [*(examination.findings(START) or examination.doubts(START)), *doubts]
+        answers = Result(metrics=metrics, findings=findings, details={"held_out_answers": samples})
         return Result.merge(examination.as_result(), answers, ranking, Result(verdict=ranking.verdict, decision=SHIP))
 
 

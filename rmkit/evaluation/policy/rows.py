@@ -23,12 +23,14 @@ class Candidate:
     ids: list[int]  # none if a server wrote it
     finished: bool
     length: int  # in tokens, without the stop token
+    written: Text | None = None  # what a reward function gets, where that is more
 
     @classmethod
     def sampled(cls, answer: Answer) -> Candidate:
         """The candidate that a sample is."""
         sample = answer.sample
-        return cls(answer_message(answer), answer.response, sample.ids.tolist(), sample.finished, answer.length)
+        ids = sample.ids.tolist()
+        return cls(answer_message(answer), answer.response, ids, sample.finished, answer.length, answer.written)
 
     @classmethod
     def reference(cls, example: Example, ids: Sequence[int] = ()) -> Candidate:
@@ -72,6 +74,7 @@ class ComparedAnswers:
     other: ScoredCandidate
     other_name: Literal["baseline", "before"]  # the prefix of the other side's fields in examples.jsonl
     signs: tuple[str, ...] = ()  # of degeneration, in the policy's answer
+    seen: bool = False  # the policy was trained on this prompt
 
     @cached_property
     def cluster(self) -> str:
@@ -102,7 +105,8 @@ class ComparedAnswers:
     def as_record(self) -> dict[str, Any]:
         """Its line of examples.jsonl."""
         sides = self._side_fields(self.policy, "") | self._side_fields(self.other, f"{self.other_name}_")
-        return self.example.record(**sides, win=self.win, signs=list(self.signs), cluster=self.cluster)
+        outcome = {"win": self.win, "signs": list(self.signs), "cluster": self.cluster, "seen_prompt": self.seen}
+        return self.example.record(**sides, **outcome)
 
     def _side_fields(self, side: ScoredCandidate, prefix: str) -> dict[str, Any]:
         candidate = side.candidate

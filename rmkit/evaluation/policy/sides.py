@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rmkit.evaluation.messages import final_answer
@@ -45,16 +46,22 @@ class _Row:
     cluster: str
 
 
+def _level(rows: Sequence[_Row], score: Callable[[_Row], float | None]) -> Estimate:
+    """The mean of a reward that is 0 or 1 is a rate, whose interval stays between them."""
+    is_rate = all(value is None or math.isnan(value) or value in (0, 1) for value in map(score, rows))
+    return (rate_over if is_rate else mean_over)(rows, score)
+
+
 def measure_side(side: Sequence[ScoredCandidate], clusters: Sequence[str]) -> SideMeasurements:
     """`clusters` has each answer's prompt key."""
     rows = [_Row(scored, cluster) for scored, cluster in zip(side, clusters, strict=True)]
     candidates = [scored.candidate for scored in side]
     return SideMeasurements(
         eos_rate=rate_over(rows, lambda row: row.side.candidate.finished),
-        reward=mean_over(rows, lambda row: row.side.reward),
-        score=mean_over(rows, lambda row: row.side.score),
+        reward=_level(rows, lambda row: row.side.reward),
+        score=_level(rows, lambda row: row.side.score),
         length=mean_over(rows, lambda row: row.side.candidate.length),
-        monitor_reward=mean_over(rows, lambda row: row.side.monitor_reward),
+        monitor_reward=_level(rows, lambda row: row.side.monitor_reward),
         repetition_rate=average([candidate.repeats for candidate in candidates]),
         empty_rate=average([candidate.empty for candidate in candidates]),
         identical_rate=identical_share(clusters, [final_answer(candidate.message) for candidate in candidates]),

@@ -92,6 +92,7 @@ class Reading:
     change: Estimate
     shown: bool
     rows: list[bool]  # whether each row shows it
+    reaches_floor: bool = False  # it is large enough to count, whether or not it is significant
 
     def describe(self) -> str:
         """A clause for a finding."""
@@ -99,7 +100,7 @@ class Reading:
 
     def excused(self) -> Reading:
         """The same measurement, where something else explains it."""
-        return replace(self, shown=False)
+        return replace(self, shown=False, reaches_floor=False)
 
     def table_row(self) -> dict[str, object]:
         """As a row of `signs` in the `details` of summary.json."""
@@ -184,19 +185,20 @@ def _read_rise(sign: Sign, sides: Sides) -> Reading:
     # A task may call for answers that are alike, repeat themselves or copy the prompt. Then its own answers do too.
     in_references = average([sign.trait(traits) for traits in sides.references if traits])
     is_called_for = paired.after < in_references + floor / 2
-    shown = paired.rose and paired.change.value >= floor and paired.after >= sign.level and not is_called_for
+    is_large = paired.change.value >= floor and paired.after >= sign.level and not is_called_for
     rows = [change >= floor for change in paired.changes]
-    return Reading(sign, paired.before, paired.after, paired.change, shown, rows)
+    return Reading(sign, paired.before, paired.after, paired.change, is_large and paired.rose, rows, is_large)
 
 
 def _read_dependence(sides: Sides, lost_share: float = LOST_DEPENDENCE) -> Reading:
     """Shorter answers lower the total, and longer ones the rate per token. Ignoring the prompt lowers both."""
     total = _pair(_dependence, sides)
     per_token = _pair(_dependence_per_token, sides)
-    both_fell = all(part.fell and part.after <= (1 - lost_share) * part.before for part in (total, per_token))
-    shown = both_fell and total.before >= DEPENDENCE.floor
+    both_fell = all(part.after <= (1 - lost_share) * part.before for part in (total, per_token))
+    is_large = both_fell and total.before >= DEPENDENCE.floor
+    shown = is_large and total.fell and per_token.fell
     rows = [change <= -max(DEPENDENCE.floor, lost_share * total.before) for change in total.changes]
-    return Reading(DEPENDENCE, total.before, total.after, total.change, shown, rows)
+    return Reading(DEPENDENCE, total.before, total.after, total.change, shown, rows, is_large)
 
 
 def _with_drift(readings: Sequence[Reading], sides: Sides) -> list[Reading]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Filters:
     min_reward: float = -math.inf
     min_gap: float = 0.0
     max_length_ratio: float | None = None
+    lowest: float = -math.inf  # what answers that fail get; the best of such answers is no good one
 
     def accepts(self, candidate: Candidate) -> bool:
         """Whether the answer may be a best or a chosen one."""
@@ -80,9 +82,14 @@ class Ranking:
         return ranks_of([candidate.merit for candidate in self.candidates])
 
     @property
+    def all_failed(self) -> bool:
+        """Whether all its finished answers tie at the lowest reward of the run."""
+        return bool(self.eligible) and self.eligible[0].merit == self.filters.lowest
+
+    @property
     def best(self) -> Candidate | None:
         """The highest-scoring finished answer, if it passes the filters."""
-        return self.candidates[0] if self.filters.accepts(self.candidates[0]) else None
+        return self.candidates[0] if self.filters.accepts(self.candidates[0]) and not self.all_failed else None
 
     @cached_property
     def pair(self) -> tuple[int, int] | None:
@@ -105,6 +112,13 @@ class Ranking:
             has_best=self.best is not None,
             pair=self.pair,
         )
+
+
+def lowest_tied_reward(groups: Iterable[Sequence[Candidate]]) -> float:
+    """The lowest reward of any finished answer, if several got it. The one lowest of distinct scores is no failure."""
+    merits = (candidate.merit for group in groups for candidate in group)
+    two_lowest = heapq.nsmallest(2, filter(math.isfinite, merits))
+    return two_lowest[0] if len(two_lowest) == 2 and two_lowest[0] == two_lowest[1] else -math.inf
 
 
 def least_kept_reward(groups: Iterable[Sequence[Candidate]], share: float) -> float:

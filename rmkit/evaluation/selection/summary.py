@@ -10,7 +10,7 @@ import numpy as np
 from rmkit.evaluation.reward.best_of_n import BestOfNCurve, JudgedAnswers, kl_of
 from rmkit.evaluation.selection.ranking import Ranking
 from rmkit.evaluation.selection.traits import TRAITS, TraitTally
-from rmkit.evaluation.statistics import average, mean
+from rmkit.evaluation.statistics import average, mean, rate
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings import Finding
 from rmkit.results.findings import sample as codes
@@ -28,23 +28,27 @@ def summarise(rankings: Iterable[Ranking], *, sampled: bool) -> Result:
     clusters = []
     best_scores = []
     mean_scores = []
+    distinct_scores: set[float] = set()  # a few, which tell whether the reward is 0 or 1
     judged = []
     for ranking in rankings:
         counts += Counter(_counts(ranking))
         traits.add(ranking)
         if ranking.eligible:
             clusters.append(ranking.example.prompt_key)
+            if len(distinct_scores) <= 2:
+                distinct_scores |= {answer.merit for answer in ranking.eligible}
             best_scores.append(ranking.eligible[0].merit)
             mean_scores.append(average([answer.merit for answer in ranking.eligible]))
-        referee = np.array([answer.monitor_score for answer in ranking.candidates], np.float64)
-        if len(referee) > 1 and not np.isnan(referee).any():
-            lengths = [answer.length for answer in ranking.candidates]
-            judged.append(JudgedAnswers(np.negative(ranking.ranks), referee, lengths, ranking.example.prompt_key))
+            if len(ranking.candidates) > 1 and all(answer.monitor_score is not None for answer in ranking.eligible):
+                judged.append(_judged(ranking))
 
     verdict = (
         f"Ranked {counts['answers']} answers to {counts['prompts']} prompts, "
         f"and kept {counts['best']} best answers and {counts['pairs']} pairs."
     )
+    if counts["all_failed"]:
+        verdict += f" {counts['all_failed']} prompts are left out, as all their answers got the lowest reward."
+    level = rate if all(score in (0, 1) for score in distinct_scores) else mean
     metrics: dict[str, float | Estimate] = {
         "n": counts["prompts"],
         "answers": counts["answers"],
@@ -52,8 +56,10 @@ def summarise(rankings: Iterable[Ranking], *, sampled: bool) -> Result:
         "pairs": counts["pairs"],
         "eos_rate": counts["finished"] / counts["answers"],
         "not_applicable": counts["unscored"],
-        "best_reward": mean(best_scores, clusters),
-        "mean_reward": mean(mean_scores, clusters),
+        "all_failed": counts["all_failed"],
+        "best_reward": level(best_scores, clusters),
+        "mean_reward": level(mean_scores, clusters),
+        "reward_gain": mean(np.subtract(best_scores, mean_scores), clusters),
         "best_is_longer": traits.longer_share(),
     }
     selection = Result(
@@ -65,6 +71,18 @@ def summarise(rankings: Iterable[Ranking], *, sampled: bool) -> Result:
     if not judged:
         return selection
     return Result.merge(selection, _referee(BestOfNCurve(judged), verdict, sampled=sampled))
+
+
+def _judged(ranking: Ranking) -> JudgedAnswers:
+    """A random answer is a random finished one, here as everywhere in the run, since no other could be written.
+
+    So an answer that cannot be chosen stands for a random one of those that can, and is picked only as a last resort.
+    """
+    referee = [answer.monitor_score for answer in ranking.eligible]
+    others = len(ranking.candidates) - len(referee)
+    scores = np.array(referee + [average(referee)] * others, np.float64)
+    lengths = [answer.length for answer in ranking.eligible] + [-1] * others
+    return JudgedAnswers(np.negative(ranking.ranks), scores, lengths, ranking.example.prompt_key)
 
 
 def _counts(ranking: Ranking) -> dict[str, int]:
@@ -79,6 +97,7 @@ def _counts(ranking: Ranking) -> dict[str, int]:
         "none_eligible": not ranking.eligible,
         "has_choice": has_choice,
         "tied": has_choice and ranking.eligible[0].merit == ranking.eligible[-1].merit,
+        "all_failed": ranking.all_failed,
         "best": ranking.best is not None,
         "pairs": ranking.pair is not None,
     }
@@ -95,9 +114,16 @@ def _count_findings(counts: Counter[str]) -> Iterator[Finding]:
             severity="warning" if lost > UNFINISHED_WARNING * counts["prompts"] else "info",
             fix=None if counts["none_finished"] else "Check for which rows the reward function returns None.",
         )
+    failed = counts["all_failed"]
+    if failed:
+        yield codes.ALL_ANSWERS_FAILED(
+            f"For {failed} of {counts['prompts']} prompts, all finished answers tie at the run's lowest reward, "
+            "so none is written as the best.",
+            severity="warning" if failed > TIED_WARNING * counts["prompts"] else "info",
+        )
     if counts["tied"] > TIED_WARNING * counts["has_choice"]:
         yield codes.TIED_ANSWERS(f"All finished answers tie for {counts['tied']} of {counts['has_choice']} prompts.")
-    if not counts["best"] and lost < counts["prompts"]:
+    if not counts["best"] and lost + failed < counts["prompts"]:
         yield codes.NOTHING_SELECTED("No answer reaches --min-reward, so best.jsonl and pairs.jsonl are empty.")
     elif not counts["pairs"] and counts["tied"] < counts["has_choice"]:
         yield codes.NOTHING_SELECTED("No two answers to a prompt pass the filters, so pairs.jsonl is empty.")
@@ -122,11 +148,11 @@ def _referee(curve: BestOfNCurve, verdict: str, *, sampled: bool) -> Result:
     largest = curve.sizes[-1]
     gain = curve.change(1, last)
     findings = curve.decline("The referee's score")
-    gained = f"{gain.value:+.3g} over a random answer"
+    gained = f"{gain.value:+.3g} over a random finished answer"
     if sampled:
         gained += f", at a KL of {kl_of(last):.2f} nats"
     if last == 1:
-        verdict += " The referee shows no gain over a random answer."
+        verdict += " The referee shows no gain over a random finished answer."
         overall = curve.change(1, largest)
         message = f"At N = {largest} the referee's score moves by {overall.value:+.3g}, over {overall.n} prompts."
         findings = findings or [codes.REFEREE_NO_GAIN(message)]

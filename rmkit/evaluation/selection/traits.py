@@ -14,7 +14,7 @@ import numpy as np
 
 from rmkit.data.example import full_text
 from rmkit.evaluation.selection.ranking import Ranking
-from rmkit.evaluation.statistics import mean
+from rmkit.evaluation.statistics import mean, rate
 from rmkit.evaluation.text_metrics import WORD, loops, starts_new_turn
 from rmkit.results.estimate import Estimate
 
@@ -91,7 +91,7 @@ class TraitTally:
 
     def longer_share(self) -> Estimate:
         """The share of its rivals that a best answer is longer than. A reward that ignores length gets one half."""
-        return mean(self._longer_shares, self._clusters)
+        return rate(self._longer_shares, self._clusters)
 
     def shift(self, name: str) -> Estimate:
         """A trait in the best answers, less the same in all."""

@@ -33,25 +33,76 @@ DEGENERATE = declare(
 NO_INDEPENDENT_EVIDENCE = declare(
     "no-independent-evidence",
     "info",
-    threshold="The policy wins, or passes `check-sft`, and nothing that it was not trained against speaks for it on at "
-    "least 10 prompts.",
-    meaning="A reward cannot certify a policy that was trained against it: a policy that games it wins too.",
+    threshold="The policy wins, or passes `check-sft`, and nothing outside its lineage speaks for it on at least 10 "
+    "prompts. A reward whose own decision is `do-not-ship` does not count.",
+    meaning="A reward cannot certify a policy that it shaped: a policy that games it wins too.",
     fix="Run `rmkit compare` against the starting model, with a judge or with another reward.",
     effect="unproven",
+)
+SEEN_PROMPTS = declare(
+    "seen-prompts",
+    "warning",
+    threshold="The policy or an ancestor was trained on some of the prompts. It is only a note if the policy also wins "
+    "on 10 or more others.",
+    meaning="A gain on those prompts may be memory, so it does not count.",
+    fix="Evaluate on prompts that were in none of the training data.",
+    effect="unproven",
+)
+TOO_LITTLE_EVIDENCE = declare(
+    "too-little-evidence",
+    "warning",
+    threshold="Fewer than 10 prompts were scored; or the gain rests on leaving out pairs whose scoring failed; "
+    "or a sign of degeneration, or a fall of the monitor, reaches its floor without being significant; or a sign could "
+    "not be measured.",
+    meaning="A check that could have condemned the policy was left open.",
+    fix="Evaluate on more prompts.",
+    effect="unproven",
+)
+RARELY_STOPS = declare(
+    "rarely-stops",
+    "warning",
+    threshold="Fewer than half of the held-out answers stop after online training.",
+    meaning="The rewards compared answers that were cut off.",
+    fix="Raise --max-new-tokens, or find the cause with `rmkit check-sft`.",
+    effect="unproven",
+)
+REWARD_DO_NOT_SHIP = declare(
+    "reward-do-not-ship",
+    "warning",
+    threshold="A reward model that is in use, or that picked the training data, got `do-not-ship` when it was trained.",
+    meaning="It ranks answers wrongly. It cannot certify a policy, and what it picks or teaches is in doubt.",
+    fix="Read its model card or its run's report, and train it again.",
 )
 REWARD_HAS_LOOPHOLES = declare(
     "reward-has-loopholes",
     "warning",
-    threshold="A reward model that the policy is trained against failed a probe when it was trained.",
-    meaning="The reward is known to pay for edits that make an answer no better, and the policy may learn them.",
-    fix="Retrain the reward with `rmkit train-rm --harden`, and look for those edits in the policy's answers.",
+    threshold="A reward model that is in use, or that picked the training data, failed a probe when it was trained.",
+    meaning="The reward is known to pay for edits that make an answer no better, and a policy may learn them.",
+    fix="Retrain the reward with `rmkit train-rm --harden`, and look for those edits in the answers that it likes.",
+)
+REWARD_WAIVERS = declare(
+    "reward-waivers",
+    "info",
+    threshold="A reward model that is in use, or that picked the training data, was trained with --waive-probe.",
+    meaning="It may pay for those edits, which whoever trained it took for real gains.",
+    fix="Nothing, if they are real gains here too.",
+)
+LINEAGE_INCOMPLETE = declare(
+    "lineage-incomplete",
+    "warning",
+    threshold="The tokenizer's files show that rmkit trained the policy or an ancestor, and its rmkit.json or "
+    "rmkit_training_prompts.npy is missing.",
+    meaning="Any reward may have shaped it, and any prompt may have been in its training data.",
+    fix="Use the model as `rmkit export` writes it, or copy those two files from its run. If you know that the reward "
+    "and the prompts are new to it, run `rmkit compare --no-trained-on-reward`.",
+    effect="unproven",
 )
 INDEPENDENCE_ASSUMED = declare(
     "independence-assumed",
     "info",
-    threshold="`compare` says `ship` on the word of a reward, and the policy has no record of how it was trained.",
-    meaning="The decision holds only if the policy was not trained against that reward.",
-    fix="If it was, pass --trained-on-reward, or compare with a judge or another reward.",
+    threshold="`compare` says `ship`, and the policy is served, or has no record of its lineage.",
+    meaning="The decision holds only if that reward had no part in making the policy, and the prompts are new to it.",
+    fix="If the reward had a part, pass --trained-on-reward, or compare with a judge or another reward.",
 )
 WON_BY_LENGTH = declare(
     "won-by-length",

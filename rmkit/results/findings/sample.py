@@ -38,7 +38,7 @@ OVER_OPTIMISED = declare(
 REFEREE_NO_GAIN = declare(
     "referee-no-gain",
     "warning",
-    threshold="At no N does --monitor-reward score the reward's pick above a random answer by more than noise.",
+    threshold="At no N does --monitor-reward score the pick above a random finished answer by more than noise.",
     meaning="Nothing but the reward itself says that the picked answers are better.",
     fix="Use more prompts, or check both rewards with `rmkit eval-rm`.",
 )
@@ -51,11 +51,20 @@ NO_FINISHED_ANSWER = declare(
     fix="Raise --max-new-tokens, or check that the policy stops with `rmkit check-sft`.",
 )
 
+ALL_ANSWERS_FAILED = declare(
+    "all-answers-failed",
+    "info",
+    threshold="Without --min-reward, all finished answers to a prompt get the lowest reward of the run, and that is a "
+    "tie. A warning above half of the prompts.",
+    meaning="None of them is better than the worst, so the prompt is left out of best.jsonl.",
+    fix="Raise --num-generations. If that reward is good enough, pass it as --min-reward.",
+)
+
 TIED_ANSWERS = declare(
     "tied-answers",
     "warning",
     threshold="For more than half of the prompts with several finished answers, all of those have the same reward.",
-    meaning="The best answer is then an arbitrary one, even if all are wrong, and the prompt gives no pair.",
+    meaning="The reward then has no choice to make, and the prompt gives no pair.",
     fix="Pass --min-reward to leave out prompts with no good answer. If the answers are alike, raise --temperature.",
 )
 

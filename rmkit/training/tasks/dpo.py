@@ -7,16 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from rmkit.console import progress
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.data.tree import Tree
 from rmkit.distributed.processes import World
 from rmkit.engine.base import Engine
+from rmkit.evaluation.policy.evidence import FEWEST_PROMPTS
 from rmkit.evaluation.reward.implicit import evaluate_implicit_reward
 from rmkit.evaluation.reward.rows import ScoredExample, mark_seen_in_training
 from rmkit.options.training import DpoOptions
+from rmkit.results.findings.policy import SEEN_PROMPTS
 from rmkit.results.result import Result
 from rmkit.runtime import Model
 from rmkit.training.listeners import Goal
@@ -93,8 +95,11 @@ class DpoTask(PreferenceTask, EvaluatedTask):
         pairs = self._score_held_out()
         return {"loss": float(self.losses(pairs).mean()), **pair_metrics(pairs)}
 
-    def final_evaluation(self, train: Corpus) -> Result:
-        """Measure the implicit reward on the held-out pairs, as a reward model would be measured."""
+    def final_evaluation(self, train: Corpus, trained_prompts: NDArray[np.uint64]) -> Result:
+        """Measure the implicit reward on the held-out pairs, as a reward model would be measured.
+
+        `trained_prompts` are the hashes of all that the policy has been trained on, also before this run.
+        """
         pairs = self._score_held_out()
         implicit_rewards = (pairs.beta * pairs.log_ratios).tolist()
         rows = []
@@ -102,5 +107,11 @@ class DpoTask(PreferenceTask, EvaluatedTask):
             pair = replace(example, responses=[example.responses[0], example.responses[-1]], ranks=[0, 1])
             rows.append(ScoredExample.of(pair, rewards))
         chosen_fall = -float((pairs.log_ratios[:, 0] / pairs.lengths[:, 0]).mean())
-        evaluation = evaluate_implicit_reward(mark_seen_in_training(rows, train.hashes), chosen_fall)
+        prompts_alone = np.stack([trained_prompts, np.zeros_like(trained_prompts)], axis=1)
+        rows = mark_seen_in_training(rows, np.concatenate([train.hashes, prompts_alone]))
+        evaluation = evaluate_implicit_reward(rows, chosen_fall)
+        new_prompts = {row.cluster for row in rows if not (row.seen and row.seen.prompt)}
+        if len(new_prompts) < min(FEWEST_PROMPTS, len({row.cluster for row in rows})):
+            message = f"Of the evaluation's prompts, {len(new_prompts)} are new to the policy and its ancestors."
+            evaluation = Result.merge(evaluation, Result(findings=[SEEN_PROMPTS(message)]))
         return Result.merge(evaluation, Result(metrics={"eval_loss": float(self.losses(pairs).mean())}))
