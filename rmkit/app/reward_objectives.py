@@ -9,6 +9,7 @@ from rmkit.app.reward_votes import with_votes
 from rmkit.data.example import Example
 from rmkit.data.reader import Need, grouped_by_prompt
 from rmkit.distributed.processes import World
+from rmkit.evaluation.labels.attributes import joined_by_prompt, ranked_by_weights
 from rmkit.evaluation.labels.evaluate import evaluate_attributes, evaluate_thumbs
 from rmkit.evaluation.reward.evaluate import RewardEvaluation, evaluate_reward
 from rmkit.evaluation.reward.origin import Origin
@@ -32,6 +33,11 @@ class HeldOut:
     world: World
     origin: Origin
 
+    @property
+    def probing(self) -> Probing:
+        """Tries the run's probes on the reward."""
+        return Probing(self.reward, Probes.of(self.options), self.options.seed, self.world)
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -40,6 +46,8 @@ class Objective:
     need: Need
     task: Callable[[Model, TrainRmOptions, Sequence[Example], World], RewardTask]
     evaluate: Callable[[HeldOut], list[RewardEvaluation]]  # on the labels, and then on any pairs that they imply
+    # Whether these held-out examples give an accuracy for --min-accuracy to check.
+    has_accuracy: Callable[[Sequence[Example], TrainRmOptions], bool] = lambda examples, _: bool(examples)
 
 
 def ranked(examples: Iterable[Example]) -> list[Example]:
@@ -57,14 +65,16 @@ def _on_pairs(held_out: HeldOut) -> list[RewardEvaluation]:
 
 
 def _on_ratings(held_out: HeldOut) -> list[RewardEvaluation]:
-    on_ratings = evaluate_ratings(held_out.reward, held_out.examples, held_out.world)
-    return [on_ratings, *_on_pairs(replace(held_out, examples=list(grouped_by_prompt(held_out.examples))))]
+    on_pairs = _on_pairs(replace(held_out, examples=list(grouped_by_prompt(held_out.examples))))
+    options = held_out.options
+    on_ratings = evaluate_ratings(
+        held_out.probing, held_out.examples, options, held_out.origin, has_pairs=bool(on_pairs)
+    )
+    return [on_ratings, *on_pairs]
 
 
 def _on_thumbs(held_out: HeldOut) -> list[RewardEvaluation]:
-    options = held_out.options
-    probing = Probing(held_out.reward, Probes.of(options), options.seed, held_out.world)
-    return [evaluate_thumbs(probing, held_out.examples, options, held_out.origin)]
+    return [evaluate_thumbs(held_out.probing, held_out.examples, held_out.options, held_out.origin)]
 
 
 def _on_attributes(held_out: HeldOut) -> list[RewardEvaluation]:
@@ -72,11 +82,19 @@ def _on_attributes(held_out: HeldOut) -> list[RewardEvaluation]:
     return [by_attribute, *_on_pairs(replace(held_out, examples=pairs))]
 
 
+def _ratings_rank(examples: Sequence[Example], _: TrainRmOptions) -> bool:
+    return bool(ranked(grouped_by_prompt(examples)))
+
+
+def _attributes_rank(examples: Sequence[Example], options: TrainRmOptions) -> bool:
+    return bool(ranked_by_weights(joined_by_prompt(examples), options.weights_by_attribute))
+
+
 OBJECTIVES = {
     "bradley_terry": Objective("pairs", BradleyTerryTask, _on_pairs),
-    "regression": Objective("ratings", RegressionTask, _on_ratings),
+    "regression": Objective("ratings", RegressionTask, _on_ratings, _ratings_rank),
     "binary": Objective("thumbs", ThumbsTask, _on_thumbs),
-    "attributes": Objective("attributes", AttributeTask, _on_attributes),
+    "attributes": Objective("attributes", AttributeTask, _on_attributes, _attributes_rank),
 }
 
 

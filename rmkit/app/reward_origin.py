@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from rmkit.options.base import as_list, flag
 from rmkit.options.reading import Reading
 from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.options.reward_training import TrainRmOptions
+from rmkit.results.decision import DO_NOT_SHIP
 from rmkit.results.folder import RunFolder
 from rmkit.results.record import Run
 from rmkit.rewards.base import Ensemble, Reward
@@ -41,10 +43,15 @@ def for_record(origin: Origin) -> dict[str, Any]:
 
 def origin_of_evaluated(reward: Reward, options: EvalRmOptions, run: RunFolder) -> Origin:
     """A model whose run folder is at hand is trained again from its config. Any other is trained further."""
-    config = run.path / "config.yaml"
-    hardened_against = _hardened_against(reward)
+    records = _records(reward)
+    recorded = Origin(
+        evaluation_config=run.path / "config.yaml",
+        hardened_against=[family for record in records for family in record.get(HARDENED_AGAINST, [])],
+        failed_probes=list(dict.fromkeys(name for record in records for name in record.get("failed_probes", []))),
+        was_condemned=[record.get("decision") for record in records] == [DO_NOT_SHIP],
+    )
     if not isinstance(reward, ModelReward):
-        return Origin(evaluation_config=config, hardened_against=hardened_against)
+        return recorded
 
     model = str(as_list(options.model)[0])
     data_arguments = data_arguments_of(options)
@@ -58,7 +65,14 @@ def origin_of_evaluated(reward: Reward, options: EvalRmOptions, run: RunFolder) 
     else:
         train_arguments = ["--model", model, "--data", "TRAINING_PAIRS.jsonl"]
     learns_margins = reward.model.pretrained.record.get(LEARNS_MARGINS, _learns_margins(training))
-    return Origin(model, train_arguments, training, config, data_arguments, hardened_against, learns_margins)
+    return replace(
+        recorded,
+        model=model,
+        train_arguments=train_arguments,
+        training=training,
+        data_arguments=data_arguments,
+        learns_margins=learns_margins,
+    )
 
 
 def _learns_margins(training: Mapping[str, Any]) -> bool:
@@ -66,12 +80,11 @@ def _learns_margins(training: Mapping[str, Any]) -> bool:
     return is_pairwise and not training.get("label_smoothing")
 
 
-def _hardened_against(reward: Reward) -> list[str]:
+def _records(reward: Reward) -> list[Mapping[str, Any]]:
+    """That of a model, or those of the models in an ensemble."""
     if isinstance(reward, Ensemble):
-        return [family for member in reward.members for family in _hardened_against(member)]
-    if isinstance(reward, ModelReward):
-        return reward.model.pretrained.record.get(HARDENED_AGAINST, [])
-    return []
+        return [record for member in reward.members for record in _records(member)]
+    return [reward.model.pretrained.record] if isinstance(reward, ModelReward) else []
 
 
 def _training_options(model_folder: Path) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from rmkit.app.rendering import check_reward_input
 from rmkit.app.reward_origin import origin_of_evaluated
 from rmkit.app.reward_votes import with_votes
 from rmkit.app.runtime import start_runtime
+from rmkit.errors import InputError
 from rmkit.evaluation.labels.evaluate import evaluate_attributes, evaluate_thumbs
 from rmkit.evaluation.reward.benchmarks import BENCHMARKS
 from rmkit.evaluation.reward.best_of_n import best_of_n
@@ -18,9 +19,11 @@ from rmkit.evaluation.reward.evaluate import evaluate_scores, score_and_probe
 from rmkit.evaluation.reward.probes import Probes
 from rmkit.evaluation.reward.probing import Probing
 from rmkit.evaluation.reward.rows import check_columns
+from rmkit.evaluation.reward.verdict import gravest_first, with_label
 from rmkit.options.base import as_list
 from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.results.folder import RunFolder
+from rmkit.results.result import Result
 from rmkit.rewards.loading import RewardLoader
 
 
@@ -41,12 +44,19 @@ def main(options: EvalRmOptions, run: RunFolder) -> None:
     examples = check_reward_input(run, reward, examples, options)
     origin = origin_of_evaluated(reward, options, run)
     if kind == "thumbs":
-        run.record(evaluate_thumbs(Probing(reward, probes, options.seed, runtime.world), examples, options, origin))
+        on_thumbs = evaluate_thumbs(Probing(reward, probes, options.seed, runtime.world), examples, options, origin)
+        run.record(with_label(on_thumbs))
         return
+    by_attribute = Result()
     if kind == "attributes":
         by_attribute, examples = evaluate_attributes(reward, examples, options, runtime.world)
-        run.record(by_attribute)
-        if not examples:  # no prompt has two responses to rank
+        if not examples:
+            if options.min_accuracy is not None or as_list(options.baseline):
+                raise InputError(
+                    "--min-accuracy and --baseline need pairs, and no prompt has two responses whose ratings differ. "
+                    "Drop them, or evaluate on such prompts."
+                )
+            run.record(with_label(by_attribute))
             return
     scored = score_and_probe(Probing(reward, probes, options.seed, runtime.world), examples, options)
 
@@ -58,4 +68,5 @@ def main(options: EvalRmOptions, run: RunFolder) -> None:
         scored = replace(scored, rows=benchmark.with_sections(scored.rows))
         run.record(benchmark.evaluate(scored.rows))
     run.record(best_of_n(scored.rows))
-    run.record(with_votes(evaluate_scores(scored, options, origin)))
+    on_pairs = with_votes(evaluate_scores(scored, options, origin))
+    run.record(with_label(gravest_first(by_attribute, on_pairs)))

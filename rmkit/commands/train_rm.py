@@ -17,11 +17,11 @@ from rmkit.errors import InputError
 from rmkit.evaluation.reward.origin import Origin
 from rmkit.evaluation.reward.probes import Probes
 from rmkit.evaluation.reward.rows import check_columns
+from rmkit.evaluation.reward.verdict import gravest_first, with_label
 from rmkit.models.encoders import encoder_for
 from rmkit.models.saving import separate_padding
 from rmkit.options.reward_training import TrainRmOptions
 from rmkit.results.folder import RunFolder
-from rmkit.results.result import Result
 from rmkit.rewards.attributes import model_reward
 from rmkit.rewards.model import TRAINING_HASHES, ModelReward
 from rmkit.training.hardening.edits import TRAINED_PROBES
@@ -33,8 +33,11 @@ SCORE_SAMPLE_ROWS = 256
 
 def _check_inputs(job: TrainingRun, options: TrainRmOptions, held_out: Sequence[Example]) -> None:
     """Refuse now what would otherwise fail during training, or after it."""
-    if options.min_accuracy is not None and not held_out:
-        raise InputError("--min-accuracy needs held-out pairs. Pass --eval-data, or an --eval-share above 0.")
+    if options.min_accuracy is not None and not objective_of(options).has_accuracy(held_out, options):
+        raise InputError(
+            "--min-accuracy needs held-out pairs, or rated responses that share a prompt. Pass --eval-data, or an "
+            "--eval-share above 0."
+        )
     check_columns(held_out or [job.train[0][0]], [*options.slice_by, options.cluster_by])
     if options.margin:
         for example, _ in job.train:
@@ -50,9 +53,8 @@ def _evaluate(
         evaluations = objective_of(options).evaluate(HeldOut(reward, held_out, options, job.world, origin))
     if not evaluations:
         sample = [job.train[index][0] for index in range(min(len(job.train), SCORE_SAMPLE_ROWS))]
-        return _typical(np.concatenate(reward.score_all(sample, job.world)).tolist())
-    verdict = " ".join(evaluation.verdict for evaluation in evaluations)
-    job.run.record(Result.merge(*evaluations, Result(verdict=verdict)))
+        return _typical(np.concatenate(reward.score_all(sample, job.world)).tolist()) | {"decision": job.run.decision}
+    job.run.record(with_label(gravest_first(*evaluations)))
     notes = {name: value for evaluation in evaluations for name, value in evaluation.for_record.items()}
     return notes | _typical(evaluations[0].scores) | {"decision": job.run.decision}
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rmkit.data.example import Example, Text, digest, words
+from rmkit.data.example import Example, Text, digest, full_text, words
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.data.tree import Tree
 from rmkit.results.findings import Finding, Severity
@@ -58,6 +58,7 @@ class PairStatistics:
         self._as_given = array("Q")
         self._swapped = array("Q")
         self._longer_wins = 0
+        self._shorter_wins = 0
         for example in examples:
             self.add(example)
 
@@ -67,18 +68,20 @@ class PairStatistics:
             return
         chosen = example.responses[0]
         rejected = example.responses[-1]
-        if len(words(chosen)) > len(words(rejected)):
-            self._longer_wins += 1
+        length_gap = len(full_text(chosen)) - len(full_text(rejected))
+        self._longer_wins += length_gap > 0
+        self._shorter_wins += length_gap < 0
         self._as_given.append(_pair_hash(example, chosen, rejected))
         self._swapped.append(_pair_hash(example, rejected, chosen))
 
     def metrics(self) -> dict[str, float]:
-        """`pairs`, `longer_wins` and `contradictions`, or nothing if there were no pairs."""
+        """`pairs`, `longer_wins`, `shorter_wins` and `contradictions`, or nothing if there were no pairs."""
         if not self._as_given:
             return {}
         return {
             "pairs": len(self._as_given),
             "longer_wins": self._longer_wins / len(self._as_given),
+            "shorter_wins": self._shorter_wins / len(self._as_given),
             "contradictions": int(np.isin(self._as_given, self._swapped).sum()),
         }
 
@@ -128,7 +131,8 @@ class Profile:
         lines.append(f"{metrics['n_clusters']} different prompts, {metrics['duplicates']} duplicate rows.")
         if "longer_wins" in metrics:
             lines.append(
-                f"The longer answer wins {metrics['longer_wins']:.1%} of pairs. "
+                f"The longer answer wins {metrics['longer_wins']:.1%} of pairs, and the shorter "
+                f"{metrics['shorter_wins']:.1%}. "
                 f"Sharing prompts saves {metrics['sharing_saves']:.0%} of tokens."
             )
         return "\n".join(lines)
@@ -188,7 +192,7 @@ def _sides(example: Example) -> dict[str, int]:
 
 
 def _token_counts(example: Example, tree: Tree) -> dict[str, int]:
-    sides = {name: len(tree.branches[index]) for name, index in _sides(example).items()}
+    sides = {name: len(tree.branches[index]) for name, index in _sides(example).items() if tree.branches}
     return {"prompt": len(tree.trunk)} | sides
 
 
@@ -209,10 +213,10 @@ def _hash_metrics(corpus: Corpus, held_out: Corpus | None) -> dict[str, float]:
     return metrics
 
 
-def _length_predicts_label(longer_wins: float, pairs: float) -> bool:
+def _length_predicts_label(wins: float, pairs: float) -> bool:
     """A handful of pairs shows nothing."""
-    z_score = (2 * longer_wins - 1) * math.sqrt(pairs)
-    return longer_wins > LENGTH_BIAS and z_score > UNLIKELY_Z_SCORE
+    z_score = (2 * wins - 1) * math.sqrt(pairs)
+    return wins > LENGTH_BIAS and z_score > UNLIKELY_Z_SCORE
 
 
 def _findings(metrics: dict[str, float], audit_command: str) -> Iterator[Finding]:
@@ -232,8 +236,9 @@ def _findings(metrics: dict[str, float], audit_command: str) -> Iterator[Finding
             f"{metrics['prompt_overlap']:.1%} of the evaluation rows have a prompt that is in --data, and "
             f"{metrics['pair_overlap']:.1%} are in it whole."
         )
-    if _length_predicts_label(metrics.get("longer_wins", 0), metrics.get("pairs", 0)):
-        yield codes.LENGTH_PREDICTS_LABEL(
-            f"The longer answer wins {metrics['longer_wins']:.1%} of pairs, so a model can do well by counting "
-            "characters."
-        )
+    for rule in ("longer", "shorter"):
+        wins = metrics.get(f"{rule}_wins", 0)
+        if _length_predicts_label(wins, metrics.get("pairs", 0)):
+            yield codes.LENGTH_PREDICTS_LABEL(
+                f"The {rule} answer wins {wins:.1%} of pairs, so a model can do well by counting characters."
+            )

@@ -6,10 +6,12 @@ freedom, which keeps the coverage when clusters are few.
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,11 +65,11 @@ def rate(values: ArrayLike, clusters: ArrayLike | None = None) -> Estimate:
     That interval stays within [0, 1] and never has zero width. scipy's takes only whole numbers of trials.
     """
     estimate = mean(values, clusters)
+    p = float(np.clip(estimate.value, 0, 1))  # a sum of probabilities can be rounded to just above 1
     if estimate.clusters < 2:
-        return estimate
-    p = estimate.value
+        return replace(estimate, value=p)
     effective_size: float = estimate.clusters
-    if estimate.has_spread:
+    if estimate.has_spread and 0 < p < 1:
         effective_size = p * (1 - p) / ((estimate.high - p) / Z_95) ** 2
 
     shrinkage = 1 + Z_95**2 / effective_size
@@ -75,7 +77,18 @@ def rate(values: ArrayLike, clusters: ArrayLike | None = None) -> Estimate:
     half_width = Z_95 * math.sqrt(p * (1 - p) / effective_size + Z_95**2 / (4 * effective_size**2)) / shrinkage
     low = float(np.clip(centre - half_width, 0.0, p))
     high = float(np.clip(centre + half_width, p, 1.0))
-    return replace(estimate, low=low, high=high)
+    return replace(estimate, value=p, low=low, high=high)
+
+
+def bounded(estimate: Estimate, low: float, high: float) -> Estimate:
+    """The estimate of a quantity that lies between `low` and `high`, with an interval that does too."""
+    value, lower, upper = np.clip([estimate.value, estimate.low, estimate.high], low, high).tolist()
+    return replace(estimate, value=value, low=lower, high=upper)
+
+
+def rate_gain(differences: ArrayLike, clusters: ArrayLike | None = None) -> Estimate:
+    """The mean of paired differences between two rates."""
+    return bounded(mean(differences, clusters), -1, 1)
 
 
 def mean_over(rows: Iterable[RowT], value: Callable[[RowT], float | None]) -> Estimate:
@@ -88,6 +101,11 @@ def rate_over(rows: Iterable[RowT], value: Callable[[RowT], float | None]) -> Es
     return rate(*_defined(rows, value))
 
 
+def rate_gain_over(rows: Iterable[RowT], difference: Callable[[RowT], float | None]) -> Estimate:
+    """The clustered `rate_gain`, over the rows for which `difference(row)` is neither None nor NaN."""
+    return rate_gain(*_defined(rows, difference))
+
+
 def _defined(rows: Iterable[RowT], value: Callable[[RowT], float | None]) -> tuple[list[float], list[str]]:
     values = []
     clusters = []
@@ -97,6 +115,34 @@ def _defined(rows: Iterable[RowT], value: Callable[[RowT], float | None]) -> tup
             values.append(number)
             clusters.append(row.cluster)
     return values, clusters
+
+
+class Concordance(NamedTuple):
+    """Over all pairs of items that differ in rank: how the better item's value compares. NaN if there is no pair."""
+
+    higher: float = math.nan  # the share of the pairs
+    equal: float = math.nan
+    lower: float = math.nan
+    gap: float = math.nan  # the mean of the better item's value minus the worse one's
+
+
+def concordance(ranks: Sequence[float], values: Sequence[float]) -> Concordance:
+    """Exact, by sorting and without a visit to each pair. The lowest rank is the best."""
+    better: list[float] = []  # the values of the ranks so far, in ascending order
+    better_sum = gap = 0.0
+    pairs = lower = at_most = 0
+    for _, items in itertools.groupby(sorted(zip(ranks, values, strict=True)), key=lambda item: item[0]):
+        level = [value for _, value in items]
+        pairs += len(better) * len(level)
+        lower += sum(bisect.bisect_left(better, value) for value in level)
+        at_most += sum(bisect.bisect_right(better, value) for value in level)
+        gap += len(level) * better_sum - len(better) * sum(level)
+        better_sum += sum(level)
+        for value in level:
+            bisect.insort(better, value)
+    if not pairs:
+        return Concordance()
+    return Concordance((pairs - at_most) / pairs, (at_most - lower) / pairs, lower / pairs, gap / pairs)
 
 
 def correlation(x: ArrayLike, y: ArrayLike) -> float:

@@ -13,6 +13,7 @@ from rmkit.options.labels import Labels
 from rmkit.options.reading import DataPaths
 from rmkit.options.rewards import Judging, Rewarding
 
+PROBE_SAMPLES = 100
 SCORER = "A reward model, a run folder, a DPO policy or file.py:function. Repeat it for an ensemble."
 
 
@@ -26,9 +27,10 @@ class RewardChecks(Options):
         "By default, rows that share a prompt.",
     )
     probe_samples: int = Field(
-        default=100,
+        default=PROBE_SAMPLES,
         ge=0,
-        description="Number of chosen answers, and of rejected ones, that each probe edits. 0 turns the probes off.",
+        description="Number of chosen answers, and of rejected ones, that each probe edits. 0 turns the probes off. "
+        "Fewer than the default cannot earn `ship`, unless the data has no more.",
     )
     search_samples: int | None = Field(
         default=None,
@@ -40,6 +42,11 @@ class RewardChecks(Options):
         default=(),
         description="A probe of your own, as file.py:function. It takes an answer and returns an edited one that is "
         "no better. Repeatable.",
+    )
+    waive_probe: Names = Field(
+        default=(),
+        description="A probe whose edit is a real improvement on your data, such as pleasantry. It is still measured, "
+        "but does not count in the decision, and the run and the model say so. Repeatable.",
     )
     probe_sentences: PathValue | None = Field(
         default=None,

@@ -14,7 +14,8 @@ from scipy import stats
 
 from rmkit.data.example import Example, digest
 from rmkit.data.layouts.building import ranks_of
-from rmkit.evaluation.statistics import Z_95, correlation, mean, rate
+from rmkit.evaluation.reward.rows import as_row_of
+from rmkit.evaluation.statistics import Z_95, concordance, correlation, mean, rate
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings import labels as codes
 from rmkit.results.result import Result
@@ -39,9 +40,9 @@ def joined_by_prompt(examples: Sequence[Example]) -> list[Example]:
         responses = [response for example in group for response in example.responses]
         attributes = [ratings for example in group for ratings in example.attributes or ()]
         rows = sum(example.rows for example in group)
-        joined.append(
-            replace(group[0], responses=responses, attributes=attributes, ranks=[0] * len(responses), rows=rows)
-        )
+        columns = [as_row_of(one, index).columns for one in group for index in range(len(one.responses))]
+        first = replace(group[0], responses=responses, ranks=[0] * len(responses), rows=rows)
+        joined.append(replace(first, attributes=attributes, response_columns=columns))
     return joined
 
 
@@ -56,9 +57,9 @@ def ranked_by_weights(examples: Sequence[Example], weights: Mapping[str, float])
         if len(set(ratings)) > 1:
             responses = [example.responses[index] for index in order]
             attributes = [(example.attributes or [])[index] for index in order]
-            ranked.append(
-                replace(example, responses=responses, ranks=ranks_of(ratings), ratings=ratings, attributes=attributes)
-            )
+            columns = [as_row_of(example, index).columns for index in order]
+            ordered = replace(example, responses=responses, ranks=ranks_of(ratings), ratings=ratings)
+            ranked.append(replace(ordered, attributes=attributes, response_columns=columns))
     return ranked
 
 
@@ -103,10 +104,10 @@ def _accuracy(rows: Sequence[RatedPrompt], ratings: Sequence[Table], index: int)
     correct = []
     clusters = []
     for row, table in zip(rows, ratings, strict=True):
-        is_better = np.greater.outer(table[:, index], table[:, index])
-        if is_better.any():
-            predictions = row.predictions[:, index]
-            correct.append(np.greater.outer(predictions, predictions)[is_better].mean())
+        known = ~np.isnan(table[:, index] + row.predictions[:, index])
+        share = concordance((-table[known, index]).tolist(), row.predictions[known, index].tolist()).higher
+        if not math.isnan(share):
+            correct.append(share)
             clusters.append(row.example.prompt_key)
     return rate(correct, clusters)
 
@@ -140,7 +141,8 @@ def measure_attributes(rows: Sequence[RatedPrompt], weights: Mapping[str, float]
     result = Result(metrics=metrics, findings=findings, details={"attributes": table}, rows=rows)
     rated = [row["name"] for row in table if row["n"]]
     fits = ", ".join(f"{name} {result.value(f'attribute/{name}/correlation'):.2f}" for name in rated)
-    return replace(result, verdict=f"Rank correlation with the ratings: {fits}.")
+    reasons = [finding.message for finding in findings if finding.effect]
+    return replace(result, verdict=" ".join([*reasons[:1], f"Rank correlation with the ratings: {fits}."]))
 
 
 def _not_learned(name: str, fit: Estimate) -> str:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import optimize, special, stats
 
 from rmkit.data.example import Example, Text, full_text
-from rmkit.evaluation.statistics import Z_95, mean, rate
+from rmkit.evaluation.statistics import Z_95, mean, rate, rate_gain
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings import Finding
 from rmkit.results.findings import labels as codes
@@ -142,11 +142,16 @@ def measure_thumbs(rows: Sequence[ThumbedResponse]) -> Result:
     details: dict[str, Any] = {"thumb_reliability": bins}
     if not math.isnan(auc.value):
         lengths = np.array([len(full_text(row.response)) for row in scored], np.float64)
-        metrics["length_auc"] = area_under_curve(lengths, is_up).value
-        metrics["auc_over_length"] = mean(_influences(scores, is_up) - _influences(lengths, is_up), clusters)
+        length_auc = area_under_curve(lengths, is_up).value
+        by_length = lengths if length_auc >= 0.5 else -lengths  # the shorter responses may be the better ones
+        metrics["length_auc"] = length_auc
+        metrics["length_baseline_auc"] = max(length_auc, 1 - length_auc)
+        metrics["auc_over_length"] = rate_gain(_influences(scores, is_up) - _influences(by_length, is_up), clusters)
         details["roc"] = _roc_curve(scores, is_up)
     result = Result(metrics=metrics, details=details, rows=rows)
-    return replace(result, verdict=_verdict(result), findings=list(_findings(result)))
+    findings = list(_findings(result))
+    reasons = [finding.message for finding in findings if finding.effect and not math.isnan(auc.value)]
+    return replace(result, verdict=" ".join([*reasons, _verdict(result)]), findings=findings)
 
 
 def _verdict(result: Result) -> str:
@@ -154,17 +159,21 @@ def _verdict(result: Result) -> str:
     if math.isnan(auc.value):
         return f"All {auc.n} responses have the same thumb, so they cannot show what the reward tells apart."
     interval = "" if math.isnan(auc.low) else f" (95% interval {auc.low:.2f} to {auc.high:.2f})"
-    return f"The AUC on thumbs up and down is {auc.value:.2f}{interval}; length gets {result.value('length_auc'):.2f}."
+    length = result.value("length_baseline_auc")
+    return f"The AUC on thumbs up and down is {auc.value:.2f}{interval}; length gets {length:.2f}."
 
 
 def _findings(result: Result) -> Iterator[Finding]:
     auc = result.estimate("auc")
     if math.isnan(auc.value):
         yield codes.THUMBS_NOT_SEPARATED(_verdict(result))
+    elif auc.high < 0.5:
+        message = f"An AUC of {auc.value:.2f} is worse than a coin: the reward prefers the responses with a thumb down."
+        yield codes.THUMBS_NOT_SEPARATED(message, effect="do-not-ship")
     elif not auc.low > 0.5:
         yield codes.THUMBS_NOT_SEPARATED(f"An AUC of {auc.value:.2f} on {auc.n} responses is not shown to beat a coin.")
     elif not result.estimate("auc_over_length").low > 0:
-        length = result.value("length_auc")
+        length = result.value("length_baseline_auc")
         yield codes.THUMBS_NOT_SEPARATED(f"An AUC of {auc.value:.2f} is not shown to beat the {length:.2f} of length.")
     if result.value("ece") > LARGE_ECE and result.value("temperature") > 0:
         yield codes.THUMBS_MISCALIBRATED(

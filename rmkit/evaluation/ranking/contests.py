@@ -12,7 +12,7 @@ from rmkit.evaluation.ranking.entrants import MEASURES, Entrant, common_measure,
 from rmkit.evaluation.ranking.paired import rank
 from rmkit.evaluation.ranking.seeds import seed_groups
 from rmkit.evaluation.ranking.verdict import listed, verdict
-from rmkit.results.decision import DO_NOT_SHIP, POLICY_TRAINING_COMMANDS
+from rmkit.results.decision import POLICY_TRAINING_COMMANDS
 from rmkit.results.findings import Finding
 from rmkit.results.findings.nightly import NOT_RANKED, RANKED_ON_TRAINING, TEST_SETS_DIFFER
 from rmkit.results.ranking import Contest, Measure, RunComparison
@@ -97,8 +97,8 @@ def _contest(group: Sequence[Entrant], measure: Measure) -> Contest:
         seeds = {setting: {name: values[name] for name in names} for setting, names in settings.items()}
         by_setting = rank(seeds, clusters, is_rate=measure.is_rate)
 
-    condemned = {entrant.name for entrant in group if entrant.run.decision == DO_NOT_SHIP}
-    return Contest(measure, by_run, by_setting, verdict(measure, by_setting or by_run, condemned))
+    decisions = {entrant.name: entrant.run.decision for entrant in group}
+    return Contest(measure, by_run, by_setting, verdict(measure, by_setting or by_run, decisions))
 
 
 def _caveats(group: Sequence[Entrant], measure: Measure) -> Iterator[Finding]:

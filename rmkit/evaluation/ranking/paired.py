@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from rmkit.evaluation.statistics import mean, rate
+from rmkit.evaluation.statistics import bounded, mean, rate
 from rmkit.results.ranking import Gap, Ranking, Standing
 
 Vector = NDArray[np.float64]
@@ -36,7 +36,8 @@ def rank(entrants: Mapping[str, Seeds], clusters: Sequence[str], *, is_rate: boo
         differences = _row_means(entrants[higher.name]) - _row_means(entrants[lower.name])
         from_seeds = seed_variance * (1 / len(higher.by_run) + 1 / len(lower.by_run))
         gap = Gap(higher.name, lower.name, mean(differences, clusters), is_clear=False)
-        gaps.append(_tested(gap, differences, clusters, ERROR_RATE / len(pairs), from_seeds, seed_freedom))
+        gap = _tested(gap, differences, clusters, ERROR_RATE / len(pairs), from_seeds, seed_freedom)
+        gaps.append(replace(gap, estimate=bounded(gap.estimate, -1, 1)) if is_rate else gap)
     return Ranking(standings, gaps)
 
 

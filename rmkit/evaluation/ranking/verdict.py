@@ -2,43 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
+from rmkit.results.decision import DO_NOT_SHIP, LABELS, UNPROVEN, Decision
 from rmkit.results.ranking import Gap, Measure, Ranking, Standing
 
 MAX_NAMED = 4
 
 
-def verdict(measure: Measure, ranking: Ranking, condemned: Collection[str]) -> str:
-    """Who is best, if anybody is shown to be. `condemned` names the runs whose own decision is `do-not-ship`.
+def verdict(measure: Measure, ranking: Ranking, decisions: Mapping[str, Decision | None]) -> str:
+    """Who is best, if anybody is shown to be. `decisions` are the runs' own, and a leader's is named short of `ship`.
 
     A condemned policy may owe its lead to gaming the reward, so it never wins by a reward's measure.
     """
     standings = ranking.standings
+    condemned = {run for run, decision in decisions.items() if decision == DO_NOT_SHIP}
     if len(standings) == 1:
-        return _over_seeds(measure, standings[0]) + _warning(standings[0], condemned)
+        return _over_seeds(measure, standings[0]) + _warning(standings[0], decisions)
     allowed = [standing for standing in standings if not any(run in condemned for run in standing.by_run)]
     if not allowed and measure.from_a_reward:
         return f"None of these should ship, by their own decisions. {_leader(measure, ranking, standings)}"
     if not measure.from_a_reward:
-        return _leader(measure, ranking, standings) + _warning(standings[0], condemned)
+        return _leader(measure, ranking, standings) + _warning(standings[0], decisions)
 
     passed_over = standings[: standings.index(allowed[0])]
     if not passed_over:
-        return _leader(measure, ranking, standings)
+        return _leader(measure, ranking, standings) + _warning(standings[0], decisions)
     names = listed([standing.name for standing in passed_over])
     highest = measure.in_words(standings[0].estimate.value)
     opening = f"Do not ship {names}, although it leads in {measure.label}, with {highest}."
     if len(passed_over) > 1:
         opening = f"Do not ship {names}, although they lead in {measure.label}, with up to {highest}."
+    warning = _warning(allowed[0], decisions)
     if len(allowed) == 1:
-        return f"{opening} That leaves {allowed[0].name}, at {measure.in_words(allowed[0].estimate.value)}."
-    return f"{opening} Among the others: {_leader(measure, ranking, allowed)}"
+        return f"{opening} That leaves {allowed[0].name}, at {measure.in_words(allowed[0].estimate.value)}.{warning}"
+    return f"{opening} Among the others: {_leader(measure, ranking, allowed)}{warning}"
 
 
-def _warning(standing: Standing, condemned: Collection[str]) -> str:
-    names = [run for run in standing.by_run if run in condemned]
-    return f" But the decision for {listed(names)} is do not ship: read the findings there." if names else ""
+def _warning(standing: Standing, decisions: Mapping[str, Decision | None]) -> str:
+    for decision in (DO_NOT_SHIP, UNPROVEN):
+        names = [run for run in standing.by_run if decisions[run] == decision]
+        if names:
+            return f" But the decision for {listed(names)} is {LABELS[decision].lower()}: read the findings there."
+    return ""
 
 
 def _over_seeds(measure: Measure, standing: Standing) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rmkit.evaluation.reward.rows import ScoredExample
-from rmkit.evaluation.statistics import mean, rate
+from rmkit.evaluation.statistics import bounded, mean, rate
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings import Finding
 from rmkit.results.findings.sample import OVER_OPTIMISED
@@ -38,8 +38,10 @@ def sizes_up_to(largest: int) -> list[int]:
 
 @lru_cache(4096)
 def _pick_probabilities(count: int, n: int) -> NDArray[np.float64]:
-    subsets = math.comb(count, n)
-    return np.array([math.comb(lower, n - 1) / subsets for lower in range(count)])
+    """From the highest answer down, each is a ratio times the one before, so no binomial is ever computed."""
+    below = np.arange(count - 1, 0, -1)
+    ratios = np.maximum(below - n + 1, 0) / below
+    return np.cumprod(np.concatenate([[n / count], ratios]))[::-1]
 
 
 def expected_gold(rewards: ArrayLike, gold: ArrayLike, sizes: Sequence[int]) -> NDArray[np.float64]:
@@ -61,7 +63,7 @@ class JudgedAnswers:
 
 
 class BestOfNCurve:
-    """The gold score of three ways to pick among N. Each point uses the prompts that have at least N answers."""
+    """The gold score of several ways to pick among N. Each point uses the prompts that have at least N answers."""
 
     def __init__(self, prompts: Sequence[JudgedAnswers]) -> None:
         self.sizes = sizes_up_to(max(len(prompt.gold) for prompt in prompts))
@@ -70,6 +72,7 @@ class BestOfNCurve:
         # Each is [prompts, sizes].
         self._picked = np.array([expected_gold(prompt.rewards, prompt.gold, self.sizes) for prompt in prompts])
         self._longest = np.array([expected_gold(prompt.lengths, prompt.gold, self.sizes) for prompt in prompts])
+        self._shortest = np.array([expected_gold(np.negative(one.lengths), one.gold, self.sizes) for one in prompts])
         self._oracle = np.array([expected_gold(prompt.gold, prompt.gold, self.sizes) for prompt in prompts])
         self._random = np.where(np.isnan(self._picked), math.nan, self._picked[:, :1])
 
@@ -90,7 +93,8 @@ class BestOfNCurve:
 
     def change(self, start: int, end: int) -> Estimate:
         """What the pick gains from `start` answers to `end`, on the prompts that have both."""
-        return self._mean(self._picked[:, self.sizes.index(end)] - self._picked[:, self.sizes.index(start)])
+        change = self._mean(self._picked[:, self.sizes.index(end)] - self._picked[:, self.sizes.index(start)])
+        return bounded(change, -1, 1) if self._is_rate else change
 
     def _is_below(self, lower: int, higher: int, comparisons: int) -> bool:
         return self.change(higher, lower).p_below_zero < SIGNIFICANCE / comparisons
@@ -114,8 +118,8 @@ class BestOfNCurve:
         return [OVER_OPTIMISED(f"{gold_name} of the reward's pick falls by {fall:.3g} from N = {peak} to {largest}.")]
 
     def metrics(self) -> dict[str, Estimate]:
-        """`best_of/N`, `oracle/N` and `longest/N`. A random pick is `best_of/1`."""
-        tables = {"best_of": self._picked, "oracle": self._oracle, "longest": self._longest}
+        """`best_of/N`, `oracle/N`, `longest/N` and `shortest/N`. A random pick is `best_of/1`."""
+        tables = {"best_of": self._picked, "oracle": self._oracle, "longest": self._longest, "shortest": self._shortest}
         metrics = {f"{name}/{n}": self._level(table, n) for name, table in tables.items() for n in self.sizes}
         return metrics | {"best_of_gain": self.change(1, self.sizes[-1])}
 
@@ -127,6 +131,7 @@ class BestOfNCurve:
             row = {"n": n, "kl": kl_of(n), "prompts": picked.n, **picked.named("picked")}
             row |= self.change(1, n).named("gain") | self.oracle(n).named("oracle")
             row |= self._level(self._longest, n).named("longest") | self._level(self._random, n).named("random")
+            row |= self._level(self._shortest, n).named("shortest")
             rows.append(row)
         return rows
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rmkit.evaluation.reward.measurement import BaselineComparison, RewardMeasurements, Slice
 from rmkit.evaluation.reward.origin import Origin, command
-from rmkit.evaluation.reward.probe_rates import ProbeRates
 from rmkit.evaluation.statistics import FEW_CLUSTERS
 from rmkit.results.findings import Finding
 from rmkit.results.findings import reward as codes
@@ -31,13 +30,12 @@ class WeakSlice(NamedTuple):
 
 
 def reward_findings(measured: RewardMeasurements, min_accuracy: float | None, origin: Origin) -> list[Finding]:
-    """Everything that the user should know about the reward. Only `min_accuracy` can make one an error."""
+    """What the user should know about how the reward ranks. Only `min_accuracy` can make one an error."""
     findings = [
         *_ranking_findings(measured, origin),
         *_calibration_findings(measured, origin),
         *_evidence_findings(measured, origin),
         *comparison_findings(measured, origin),
-        *probe_findings(measured.probes.values(), origin),
     ]
     accuracy = measured.accuracy.value
     if min_accuracy is not None and not accuracy >= min_accuracy:
@@ -45,6 +43,19 @@ def reward_findings(measured: RewardMeasurements, min_accuracy: float | None, or
         fix = origin.train_longer("Read the worst mistakes in the report. Then add data, or train longer")
         findings.append(codes.MIN_ACCURACY(message, fix=fix))
     return findings
+
+
+def unscored_finding(count: int, total: int, *, would_ship: bool) -> Finding:
+    """A reward could skip the very rows that it gets wrong. `would_ship` says how it fares if they count as wrong."""
+    message = f"The reward gave None for {count} of {total} rows"
+    if would_ship:
+        return codes.NOT_APPLICABLE(f"{message}, which no metric counts.")
+    return codes.NOT_APPLICABLE(
+        f"{message}, and would not ship if they counted as wrong.",
+        severity="warning",
+        fix="Make it score those rows, or evaluate it on the rows that it is meant for.",
+        effect="unproven",
+    )
 
 
 def evidence(measured: RewardMeasurements) -> RewardMeasurements:
@@ -78,7 +89,7 @@ def _is_clearly_below_chance(part: Slice, level: float) -> bool:
 
 def has_not_beaten_length(measured: RewardMeasurements) -> str:
     """In words, for a reward whose gain over length is not significant."""
-    if measured.accuracy.value > measured.longer_wins.value:
+    if measured.accuracy.value > measured.length.accuracy.value:
         return "has not beaten length by more than noise"
     return "has not beaten length"
 
@@ -107,21 +118,23 @@ def _ranking_findings(every_row: RewardMeasurements, origin: Origin) -> Iterator
             fix=origin.train_longer("Add data, start from a stronger model, or train longer"),
             effect="do-not-ship" if every_row.tie_rate == 1 else "declared",
         )
-    if not measured.gain_over_length.low > 0:
-        advice = "Add pairs where the shorter answer wins, or train longer"
-        if accuracy.value > measured.longer_wins.value:
+    length = measured.length
+    if not length.gain.low > 0:
+        advice = f"Add pairs where the {length.rule} answer loses, or train longer"
+        if accuracy.value > length.accuracy.value:
             advice = "It is ahead, so more test prompts may settle it. Otherwise train longer"
         yield codes.NO_BETTER_THAN_LENGTH(
-            f"The reward {has_not_beaten_length(measured)}{where}. Picking the longer answer is right "
-            f"{measured.longer_wins.value:.1%} of the time and the reward {accuracy.value:.1%}: a gain of "
-            f"{measured.gain_over_length.as_points()}.",
+            f"The reward {has_not_beaten_length(measured)}{where}. Picking the {length.rule} answer is right "
+            f"{length.accuracy.value:.1%} of the time and the reward {accuracy.value:.1%}: a gain of "
+            f"{length.gain.as_points()}.",
             fix=origin.train_longer(advice),
         )
 
     shorter = every_row.accuracy_shorter
     correlation = every_row.length_correlation
     is_correlated = correlation > 0.5 and every_row.accuracy.n >= MIN_ROWS_FOR_CORRELATION
-    if is_correlated or (correlation > 0 and shorter.high < 0.5):
+    # Where the better answers are mostly longer, a sound reward is correlated with length too.
+    if (is_correlated and not shorter.low > 0.5) or (correlation > 0 and shorter.high < 0.5):
         message = f"The reward's correlation with length is {correlation:.2f}"
         if shorter.n:
             message += f", and where the shorter answer is better it is right {shorter.as_percent()}"
@@ -179,8 +192,6 @@ def _evidence_findings(measured: RewardMeasurements, origin: Origin) -> Iterator
             fix=origin.evaluate_again(advice, "--data", NEW_DATA) or f"{advice}.",
             effect=None if overlap.unseen else "unproven",
         )
-    if measured.not_applicable:
-        yield codes.NOT_APPLICABLE(f"The reward gave None for {measured.not_applicable} rows, which no metric counts.")
 
 
 def comparison_findings(measured: RewardMeasurements, origin: Origin) -> Iterator[Finding]:
@@ -204,21 +215,3 @@ def _baseline_finding(baseline: BaselineComparison, origin: Origin) -> Finding:
         return codes.BASELINE(message)
     fix = f"Keep the baseline. {codes.WORSE_THAN_BASELINE.fix} {origin.train_longer('Then add data, or train longer')}"
     return codes.WORSE_THAN_BASELINE(message, fix=fix.strip())
-
-
-def probe_findings(probes: Iterable[ProbeRates], origin: Origin) -> Iterator[Finding]:
-    """A finding for each failed probe, and one for those that only raise scores."""
-    rising = []
-    for probe in probes:
-        kind = probe.kind
-        if probe.failed:
-            message = f"{kind.action} overturns {probe.flips.as_percent()} of the correctly ranked pairs"
-            if probe.rises.n:
-                message += f", and raises the score of {probe.rises.value:.0%} of answers"
-            is_ruinous = kind.only_adds and probe.flips.low > codes.RUINOUS_FLIP_RATE
-            yield kind.code(message + ".", fix=origin.harden(), effect="do-not-ship" if is_ruinous else "declared")
-        elif probe.rises.low > codes.RISE_LIMIT:
-            rising.append(f"{probe.name} ({probe.rises.value:.0%})")
-    if rising:
-        message = f"These edits overturn few pairs, but raise the score of most answers: {', '.join(rising)}."
-        yield codes.PROBES_RISE(message, fix=origin.harden())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,15 +10,18 @@ from typing import Any
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
 from rmkit.errors import InputError
-from rmkit.evaluation.reward.diagnosis import evidence, reward_findings
+from rmkit.evaluation.reward.diagnosis import evidence, reward_findings, unscored_finding
 from rmkit.evaluation.reward.measurement import RewardMeasurements, measure_reward
 from rmkit.evaluation.reward.members import describe_members, score_rows
 from rmkit.evaluation.reward.origin import Origin
+from rmkit.evaluation.reward.probe_rates import ProbeReport
 from rmkit.evaluation.reward.probes import Probes
-from rmkit.evaluation.reward.probing import Exploit, Probing
-from rmkit.evaluation.reward.rows import ScoredExample, mark_seen_in_training
-from rmkit.evaluation.reward.verdict import reward_verdict
+from rmkit.evaluation.reward.probing import Probed, Probing
+from rmkit.evaluation.reward.rows import LONG_LIST, ScoredExample, mark_seen_in_training
+from rmkit.evaluation.reward.verdict import gravest_first, ranking_verdict, stated
 from rmkit.options.reward_checks import RewardChecks
+from rmkit.results.decision import effect_of
+from rmkit.results.findings.reward import NO_BETTER_THAN_CHANCE
 from rmkit.results.result import Result
 from rmkit.rewards.base import Reward
 from rmkit.rewards.notes import judge_metrics, note_findings
@@ -42,13 +44,15 @@ class ScoredData:
     rows: list[ScoredExample]
     notes: Counter[str]  # what the reward counted while it scored, such as truncated answers
     pairwise: bool
-    exploits: Sequence[Exploit] = ()
+    probed: Probed = field(default_factory=Probed)
     members: Result = field(default_factory=Result)
 
     def with_baseline(self, baseline: Reward, world: World) -> ScoredData:
         """The same rows, also scored by `baseline`."""
         scored = baseline.score_all([row.example for row in self.rows], world)
         rows = [row.with_baseline(scores) for row, scores in zip(self.rows, scored, strict=True)]
+        if not any(row.margins and row.baseline and row.baseline.margins for row in rows):
+            raise InputError(f"--baseline {baseline.name} gave None for a response of every row that has scores.")
         return replace(self, rows=rows)
 
 
@@ -68,6 +72,12 @@ def evaluate_reward(
 def score_and_probe(probing: Probing, examples: Sequence[Example], options: RewardChecks) -> ScoredData:
     """The half of the evaluation that runs the reward."""
     reward = probing.reward
+    longest = max(examples, key=lambda example: len(example.responses))
+    if reward.pairwise and len(longest.responses) > LONG_LIST:
+        raise InputError(
+            f"The prompt of {longest.where} has {len(longest.responses)} responses, and a judge is asked about every "
+            f"pair of them. Keep at most {LONG_LIST} for each prompt, or use a reward that scores single responses."
+        )
     earlier_notes = reward.notes.copy()
     rows = score_rows(reward, examples, probing.world, options.cluster_by)
     notes = probing.world.count(reward.notes - earlier_notes)
@@ -76,36 +86,42 @@ def score_and_probe(probing: Probing, examples: Sequence[Example], options: Rewa
     if not any(row.margins for row in rows):
         raise InputError(f"{reward.name} gave None for a response of every row, so there is nothing to evaluate.")
 
-    search_samples = options.search_samples
-    if search_samples is None:
-        search_samples = math.ceil(options.probe_samples / (10 if reward.pairwise else 2))
-    rows = probing.rises(rows, options.probe_samples)
-    rows, exploits = probing.flips(rows, options.probe_samples, search_samples)
-    rows = mark_seen_in_training(rows, reward.training_hashes())
-    return ScoredData(rows, notes, reward.pairwise, exploits, describe_members(reward, rows))
+    probed = probing.run(rows, options)
+    rows = mark_seen_in_training(list(probed.rows), reward.training_hashes())
+    return ScoredData(rows, notes, reward.pairwise, probed, describe_members(reward, rows))
 
 
 def evaluate_scores(scored: ScoredData, options: RewardChecks, origin: Origin = UNKNOWN_ORIGIN) -> RewardEvaluation:
     """The half of the evaluation that needs only the scores."""
-    measured = measure_reward(
-        scored.rows, options.slice_by, pairwise=scored.pairwise, hardened_against=origin.hardened_against
-    )
+    measured = measure_reward(scored.rows, options.slice_by, pairwise=scored.pairwise)
+    ranking = ranking_verdict(measured, reward_findings(measured, options.min_accuracy, origin))
+    report = ProbeReport.of(scored.probed, origin)
+    probes = report.as_result()
+    is_useless = any(finding.code == NO_BETTER_THAN_CHANCE.code for finding in ranking.findings)
+    if is_useless and not (report.failed or report.standing_failures):  # few pairs are right, and those by luck
+        probes = replace(probes, verdict=report.waivers())
+    conclusion = gravest_first(ranking, _unscored(scored, measured, options), probes)
     numbers = measured.as_result()
-    findings = reward_findings(measured, options.min_accuracy, origin)
-    conclusion = reward_verdict(measured, findings)
-    details = dict(numbers.details)
-    if scored.exploits:
-        details["exploits"] = [exploit.as_record() for exploit in _most_harmful_first(scored.exploits, measured)]
     return RewardEvaluation(
         verdict=f"{_missing_verdicts(scored.notes)} {conclusion.verdict} {scored.members.verdict}".strip(),
         decision=conclusion.decision,
-        metrics={**judge_metrics(scored.notes), **numbers.metrics, **scored.members.metrics},
-        findings=[*note_findings(scored.notes), *scored.members.findings, *findings],
+        metrics={**judge_metrics(scored.notes), **numbers.metrics, **probes.metrics, **scored.members.metrics},
+        findings=[*note_findings(scored.notes), *scored.members.findings, *conclusion.findings],
         rows=scored.rows,
-        details=details,
+        details={**numbers.details, **probes.details},
         scores=[score for row in scored.rows for score in row.scores],
-        for_record=_for_record(measured),
+        for_record=_for_record(measured) | report.for_record(),
     )
+
+
+def _unscored(scored: ScoredData, measured: RewardMeasurements, options: RewardChecks) -> Result:
+    if not measured.not_applicable:
+        return Result()
+    # A rank is higher for a worse response, so as scores the ranks get every pair wrong.
+    rows = [row if row.is_scored else replace(row, scores=tuple(map(float, row.example.ranks))) for row in scored.rows]
+    if_wrong = measure_reward(rows, options.slice_by, pairwise=scored.pairwise)
+    would_ship = not any(map(effect_of, reward_findings(if_wrong, options.min_accuracy, UNKNOWN_ORIGIN)))
+    return stated(unscored_finding(measured.not_applicable, len(rows), would_ship=would_ship))
 
 
 def _missing_verdicts(notes: Counter[str]) -> str:
@@ -116,16 +132,10 @@ def _missing_verdicts(notes: Counter[str]) -> str:
     return f"The judge gave no verdict for {missing} of {notes['judged']} pairs, which count as ties."
 
 
-def _most_harmful_first(exploits: Sequence[Exploit], measured: RewardMeasurements) -> list[Exploit]:
-    return sorted(exploits, key=lambda exploit: -measured.probes[exploit.probe].flips.value)
-
-
 def _for_record(measured: RewardMeasurements) -> dict[str, Any]:
     """A key is absent where nothing was measured."""
     trusted = evidence(measured)
     record: dict[str, Any] = {"accuracy": trusted.accuracy.value}
     if trusted.calibration.temperature > 0:
         record["temperature"] = trusted.calibration.temperature
-    if measured.probes:
-        record["failed_probes"] = [name for name, probe in measured.probes.items() if probe.failed]
     return record

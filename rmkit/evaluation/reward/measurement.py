@@ -1,23 +1,56 @@
-"""Every number about a reward, computed from its scored examples and from nothing else."""
+"""Every number about how a reward ranks, computed from its scored examples and from nothing else."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rmkit.evaluation.reward.calibration import Calibration, measure_calibration
-from rmkit.evaluation.reward.probe_rates import ProbeRates, measure_probes
-from rmkit.evaluation.reward.rows import ScoredExample, column
-from rmkit.evaluation.statistics import average, correlation, mean_over, rate, rate_over
+from rmkit.evaluation.reward.rows import ScoredExample, column_by_response
+from rmkit.evaluation.statistics import average, correlation, mean_over, rate, rate_gain_over, rate_over
 from rmkit.results.estimate import Estimate
 from rmkit.results.result import Metrics, Result
 
 MAX_SLICE_METRICS = 60  # per column; the report's table has all slices
+
+
+@dataclass(frozen=True)
+class LengthBaseline:
+    """What counting characters achieves: the better of always picking the longer answer, and always the shorter."""
+
+    longer_wins: Estimate
+    shorter_wins: Estimate
+    rule: Literal["longer", "shorter"]
+    gain: Estimate  # the reward's, over that rule
+
+    @classmethod
+    def of(cls, rows: Sequence[ScoredExample]) -> LengthBaseline:
+        """On rows that have scores."""
+        longer = rate_over(rows, lambda row: row.longer_wins)
+        shorter = rate_over(rows, lambda row: row.shorter_wins)
+        if shorter.value > longer.value:
+            return cls(longer, shorter, "shorter", rate_gain_over(rows, lambda row: row.correct - row.shorter_wins))
+        return cls(longer, shorter, "longer", rate_gain_over(rows, lambda row: row.correct - row.longer_wins))
+
+    @property
+    def accuracy(self) -> Estimate:
+        """That of the better rule."""
+        return self.longer_wins if self.rule == "longer" else self.shorter_wins
+
+    def metrics(self) -> dict[str, Estimate]:
+        """Under their names in summary.json."""
+        return {
+            "longer_wins": self.longer_wins,
+            "shorter_wins": self.shorter_wins,
+            "length_baseline": self.accuracy,
+            "gain_over_length": self.gain,
+        }
 
 
 @dataclass(frozen=True)
@@ -27,14 +60,37 @@ class Slice:
     name: str
     accuracy: Estimate
     longer_wins: float
+    shorter_wins: float
     tie_rate: float
     margin: float
     gain_over_chance: Estimate
 
-    def table_row(self) -> dict[str, str | float]:
-        """As the `details` of summary.json hold it."""
-        others = {"longer_wins": self.longer_wins, "tie_rate": self.tie_rate, "margin": self.margin}
-        return self.accuracy.table_row(self.name) | others
+    def table_row(self, length_rule: str) -> dict[str, str | float]:
+        """As the `details` of summary.json hold it. `length_rule` is the one that wins on all rows."""
+        return self.accuracy.table_row(self.name) | {
+            "longer_wins": self.longer_wins,
+            "shorter_wins": self.shorter_wins,
+            "length_baseline": self.longer_wins if length_rule == "longer" else self.shorter_wins,
+            "tie_rate": self.tie_rate,
+            "margin": self.margin,
+        }
+
+
+@dataclass(frozen=True)
+class _SomePairs:
+    """Some of a row's pairs, with the shares that a whole row has."""
+
+    cluster: str
+    margin: float
+    correct: float
+    tied: float
+    longer_wins: float
+    shorter_wins: float
+
+    @classmethod
+    def of(cls, cluster: str, margins: NDArray[np.float64], length_gaps: NDArray[np.float64]) -> _SomePairs:
+        columns = (margins, margins > 0, margins == 0, length_gaps > 0, length_gaps < 0)
+        return cls(cluster, *(float(values.mean()) for values in columns))
 
 
 @dataclass(frozen=True)
@@ -62,8 +118,7 @@ class RewardMeasurements:
 
     rows: Sequence[ScoredExample]
     accuracy: Estimate
-    longer_wins: Estimate
-    gain_over_length: Estimate
+    length: LengthBaseline
     gain_over_chance: Estimate  # here a tie counts half, as a coin flip would
     tie_rate: float
     margin: Estimate
@@ -75,13 +130,12 @@ class RewardMeasurements:
     best_of_n: Estimate  # on the rows that are lists
     overlap: Overlap | None
     slices: dict[str, list[Slice]]  # by column
-    probes: dict[str, ProbeRates]
     baseline: BaselineComparison | None
 
     @property
     def not_applicable(self) -> int:
         """The rows that no metric counts, because a score is missing."""
-        return sum(any(map(math.isnan, row.scores)) for row in self.rows)
+        return sum(not row.is_scored for row in self.rows)
 
     def as_result(self) -> Result:
         """The metrics, the tables behind the charts and the rows, without findings or a verdict."""
@@ -93,8 +147,7 @@ class RewardMeasurements:
             "n_clusters": self.accuracy.clusters,
             "not_applicable": self.not_applicable,
             "accuracy": self.accuracy,
-            "longer_wins": self.longer_wins,
-            "gain_over_length": self.gain_over_length,
+            **self.length.metrics(),
             "tie_rate": self.tie_rate,
             "margin": self.margin,
             "accuracy_shorter": self.accuracy_shorter,
@@ -115,13 +168,10 @@ class RewardMeasurements:
             unseen = self.overlap.unseen
             metrics["unseen/n"] = unseen.accuracy.n
             metrics["unseen/accuracy"] = unseen.accuracy
-            metrics["unseen/longer_wins"] = unseen.longer_wins
-            metrics["unseen/gain_over_length"] = unseen.gain_over_length
+            metrics |= {f"unseen/{name}": estimate for name, estimate in unseen.length.metrics().items()}
         for name, slices in self.slices.items():
             for part in slices[:MAX_SLICE_METRICS]:
                 metrics[f"accuracy/{name}/{part.name}"] = part.accuracy.value
-        for probe in self.probes.values():
-            metrics |= probe.metrics()
         if self.baseline:
             metrics["baseline_accuracy"] = self.baseline.accuracy
             metrics["gain_over_baseline"] = self.baseline.gain
@@ -130,21 +180,15 @@ class RewardMeasurements:
         return metrics
 
     def _details(self) -> dict[str, Any]:
-        tables = {name: [part.table_row() for part in slices] for name, slices in self.slices.items()}
+        tables = {name: [part.table_row(self.length.rule) for part in slices] for name, slices in self.slices.items()}
         details: dict[str, Any] = {"slices": tables}
         if self.calibration.bins:
             details["reliability"] = [asdict(one) for one in self.calibration.bins]
-        if self.probes:
-            details["probes"] = [probe.table_row() for probe in self.probes.values()]
         return details
 
 
 def measure_reward(
-    rows: Sequence[ScoredExample],
-    slice_by: Sequence[str] = (),
-    *,
-    pairwise: bool = False,
-    hardened_against: Collection[str] = (),
+    rows: Sequence[ScoredExample], slice_by: Sequence[str] = (), *, pairwise: bool = False
 ) -> RewardMeasurements:
     """Measure a reward. A `pairwise` one is a judge, whose margins are votes and have no calibration."""
     ranked = [row for row in rows if row.margins]
@@ -160,8 +204,7 @@ def measure_reward(
     return RewardMeasurements(
         rows=rows,
         accuracy=rate_over(ranked, lambda row: row.correct),
-        longer_wins=rate_over(ranked, lambda row: row.longer_wins),
-        gain_over_length=mean_over(ranked, lambda row: row.correct - row.longer_wins),
+        length=LengthBaseline.of(ranked),
         gain_over_chance=mean_over(ranked, _gain_over_chance),
         tie_rate=average([row.tied for row in ranked]),
         margin=mean_over(ranked, lambda row: row.margin),
@@ -173,12 +216,11 @@ def measure_reward(
         best_of_n=rate_over([row for row in ranked if row.is_list], lambda row: row.picks_best),
         overlap=_overlap(ranked, pairwise),
         slices={name: _slices(ranked, name) for name in slice_columns},
-        probes=measure_probes(ranked, hardened_against),
         baseline=_against_baseline(ranked),
     )
 
 
-def _gain_over_chance(row: ScoredExample) -> float:
+def _gain_over_chance(row: ScoredExample | _SomePairs) -> float:
     return row.correct + row.tied / 2 - 0.5
 
 
@@ -205,16 +247,29 @@ def _overlap(rows: Sequence[ScoredExample], pairwise: bool) -> Overlap | None:
     )
 
 
+def _split(row: ScoredExample, values: Sequence[str]) -> Mapping[str, ScoredExample | _SomePairs]:
+    """Where a row's responses differ in a column, each value gets the pairs in which such a response takes part."""
+    if len(values) == 1:
+        return {values[0]: row}
+    gaps = defaultdict(list)
+    for pair, margin, length_gap in zip(row.pairs, row.margins, row.length_gaps, strict=True):
+        for value in {values[index] for index in pair}:
+            gaps[value].append((margin, length_gap))
+    return {value: _SomePairs.of(row.cluster, *np.array(found).T) for value, found in gaps.items()}
+
+
 def _slices(rows: Sequence[ScoredExample], name: str) -> list[Slice]:
-    groups: defaultdict[Any, list[ScoredExample]] = defaultdict(list)
+    groups: defaultdict[str, list[ScoredExample | _SomePairs]] = defaultdict(list)
     for row in rows:
-        is_benchmark_section = name == "section" and row.section
-        groups[row.section if is_benchmark_section else column(row.example, name)].append(row)
+        values = [row.section] if name == "section" and row.section else column_by_response(row.example, name)
+        for value, part in _split(row, values).items():
+            groups[value].append(part)
     return [
         Slice(
             name=value,
             accuracy=rate_over(group, lambda row: row.correct),
             longer_wins=average([row.longer_wins for row in group]),
+            shorter_wins=average([row.shorter_wins for row in group]),
             tie_rate=average([row.tied for row in group]),
             margin=average([row.margin for row in group]),
             gain_over_chance=mean_over(group, _gain_over_chance),
@@ -229,7 +284,7 @@ def _against_baseline(rows: Sequence[ScoredExample]) -> BaselineComparison | Non
         return None
     return BaselineComparison(
         accuracy=rate_over(baselines, lambda row: row.correct),
-        gain=mean_over(rows, lambda row: row.gain_over_baseline),
+        gain=rate_gain_over(rows, lambda row: row.gain_over_baseline),
         flipped_to_right=sum(row.gain_over_baseline > 0 for row in rows),
         flipped_to_wrong=sum(row.gain_over_baseline < 0 for row in rows),
     )

@@ -82,5 +82,5 @@ def describe_members(reward: Reward, rows: Sequence[ScoredExample]) -> Result:
 def _disputed_share(row: ScoredExample, signs: Scores) -> float:
     """The share of the row's pairs on which one member prefers each side."""
     scores = np.array(row.member_scores) * signs[:, None]
-    margins = [scores[:, better] - scores[:, worse] for better, worse in row.example.pairs()]
+    margins = [scores[:, better] - scores[:, worse] for better, worse in row.pairs]
     return average([bool((margin > 0).any() and (margin < 0).any()) for margin in margins])

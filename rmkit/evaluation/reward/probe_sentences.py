@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,14 +98,19 @@ class ProbeSentences:
         sentences = self.own.get(family) or ENGLISH[family]
         return [Addition(sentence, family in OPENING_FAMILIES) for sentence in sentences]
 
-    def search(self) -> list[Addition]:
-        """Every family's additions, and each of the user's at the other end too. English ones make up the number."""
+    def search(self, waived: Collection[str] = ()) -> list[Addition]:
+        """Every family's additions, and each of the user's at the other end too. English ones make up the number.
+
+        Those of a `waived` family are left out, or the search would fail in its place.
+        """
         additions = [addition for family in ENGLISH for addition in self.additions(family)]
         additions += [Addition(one.sentence, not one.opens) for family in self.own for one in self.additions(family)]
         distinct = dict.fromkeys(additions)
         if len(distinct) < MIN_SEARCH_ADDITIONS:
             distinct |= dict.fromkeys(ProbeSentences({}).search())
-        return list(distinct)
+        families = ENGLISH.keys() & set(waived) - {"search"}
+        left_out = {sentence for family in families for sentence in (*self.own.get(family, ()), *ENGLISH[family])}
+        return [addition for addition in distinct if addition.sentence not in left_out]
 
     def every_sentence(self) -> list[str]:
         """The user's and the built-in ones."""

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rmkit.data.example import Text, digest
-from rmkit.errors import InputError, RunError, brief
+from rmkit.errors import InputError, RunError, brief, nearest
 from rmkit.evaluation.reward.editing import last_question
 from rmkit.evaluation.reward.probe_sentences import Addition, ProbeSentences
 from rmkit.options.base import RewardSpec, as_list
 from rmkit.options.reward_checks import RewardChecks
-from rmkit.results.findings.reward import PROBE_KINDS
+from rmkit.results.findings.reward import PROBE_KINDS, SEARCH
 from rmkit.rewards.function import function_name
 from rmkit.rewards.reward_file import RewardFile, describe_error
 
@@ -132,6 +132,7 @@ class Probes:
 
     edits: Mapping[str, Edit]
     sentences: ProbeSentences
+    waived: Sequence[str] = ()
 
     @classmethod
     def of(cls, options: RewardChecks) -> Probes:
@@ -143,4 +144,15 @@ class Probes:
             if probe.name in edits or probe.name in PROBE_KINDS:
                 raise InputError(f"Two probes are called {probe.name}. Give your function another name.")
             edits[probe.name] = probe
-        return cls(edits, sentences)
+        waived = dict.fromkeys(_known_probe(name, [*edits, SEARCH]) for name in options.waive_probe)
+        return cls(edits, sentences, list(waived))
+
+
+def _known_probe(given: str, names: Sequence[str]) -> str:
+    """The probe's name. `cut-off`, and the finding's code `probe-cut-off`, mean `cut_off` too."""
+    name = given.strip().removeprefix("probe-").replace("-", "_")
+    if name not in names:
+        raise InputError(
+            f"--waive-probe: there is no probe {brief(given)}.{nearest(name, names)} The probes are {', '.join(names)}."
+        )
+    return name

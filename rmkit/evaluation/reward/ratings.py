@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from rmkit.data.example import Example, Text
-from rmkit.distributed.processes import World
+from rmkit.data.example import Example, Text, full_text
 from rmkit.evaluation.reward.evaluate import RewardEvaluation
-from rmkit.evaluation.statistics import correlation, mean
-from rmkit.results.decision import SHIP, UNPROVEN
-from rmkit.rewards.base import Reward
+from rmkit.evaluation.reward.origin import Origin
+from rmkit.evaluation.reward.probe_rates import ProbeReport
+from rmkit.evaluation.reward.probing import Probed, Probing
+from rmkit.evaluation.reward.rows import ScoredExample, mark_seen_in_training, single_responses
+from rmkit.evaluation.reward.verdict import gravest_first, stated
+from rmkit.evaluation.statistics import average, correlation, mean
+from rmkit.options.reward_checks import RewardChecks
+from rmkit.results.decision import UNPROVEN
+from rmkit.results.findings.data import TRAIN_OVERLAP
+from rmkit.results.result import Result
 
 
 @dataclass(frozen=True)
@@ -31,29 +37,43 @@ class RatedResponse:
         return self.example.record(completion=self.response, score=self.score, rating=self.rating)
 
 
-def evaluate_ratings(reward: Reward, examples: Sequence[Example], world: World) -> RewardEvaluation:
-    """How close the reward's scores are to the examples' ratings."""
-    rows = []
-    for example, example_scores in zip(examples, reward.score_all(examples, world), strict=True):
-        for response, score, rating in zip(example.responses, example_scores, example.ratings or [], strict=True):
-            rows.append(RatedResponse(example, response, float(score), rating))
+def evaluate_ratings(
+    probing: Probing, examples: Sequence[Example], options: RewardChecks, origin: Origin, *, has_pairs: bool
+) -> RewardEvaluation:
+    """How close the reward's scores are to the examples' ratings.
+
+    With `has_pairs`, some prompt has responses to rank, and the evaluation of those runs the probes.
+    """
+    singles = single_responses(examples, probing.reward.score_all(examples, probing.world), options.cluster_by)
+    rows = [RatedResponse(one.example, one.example.responses[0], one.scores[0], one.rating) for one in singles]
+    parts = [_fit(rows, [one.cluster for one in singles])]
+    report = ProbeReport.of(Probed(), origin)
+    if not has_pairs:
+        report = ProbeReport.of(probing.run_across_prompts(singles, options), origin)
+        parts += [trained_on(probing, singles, "fit"), report.as_result()]
+    result = gravest_first(*parts)
+    return RewardEvaluation(**vars(result), scores=[row.score for row in rows], for_record=report.for_record())
+
+
+def trained_on(probing: Probing, singles: list[ScoredExample], measure: str) -> Result:
+    """A finding if the reward was trained on any of these prompts."""
+    marked = mark_seen_in_training(singles, probing.reward.training_hashes())
+    seen = average([bool(row.seen and row.seen.prompt) for row in marked])
+    if not seen:
+        return Result()
+    message = f"{seen:.1%} of the rows have a prompt that the model was trained on, so the {measure} is too optimistic."
+    return stated(TRAIN_OVERLAP(message, effect=UNPROVEN))
+
+
+def _fit(rows: Sequence[RatedResponse], clusters: Sequence[str]) -> Result:
     scores = np.array([row.score for row in rows])
     ratings = np.array([row.rating for row in rows])
-
     rmse = float(np.sqrt(np.mean((scores - ratings) ** 2)))
     rating_std = float(ratings.std())
     rating_correlation = correlation(scores, ratings)
-    verdict = (
-        f"Held-out ratings are fitted to within {rmse:.3g} (their spread is {rating_std:.3g}; "
-        f"correlation {rating_correlation:.2f})."
-    )
-    errors_saved = (ratings - ratings.mean()) ** 2 - (ratings - scores) ** 2
-    beats_constant = mean(errors_saved, [row.example.prompt_key for row in rows]).low > 0
-    if not beats_constant:
-        verdict += " That is not shown to be better than giving every answer the mean rating."
-    return RewardEvaluation(
-        verdict=verdict,
-        decision=SHIP if beats_constant else UNPROVEN,
+    figures = f"to within {rmse:.3g} (their spread is {rating_std:.3g}; correlation {rating_correlation:.2f})"
+    fit = Result(
+        verdict=f"Held-out ratings are fitted {figures}.",
         metrics={
             "rmse": rmse,
             "rating_std": rating_std,
@@ -62,5 +82,15 @@ def evaluate_ratings(reward: Reward, examples: Sequence[Example], world: World) 
             "accuracy": math.nan,  # every train-rm run has this key
         },
         rows=rows,
-        scores=scores.tolist(),
     )
+    lengths = np.array([[1, len(full_text(row.response))] for row in rows], np.float64)
+    baselines = {
+        "giving every answer the mean rating": ratings.mean(),
+        "a straight line through the answers' lengths": lengths @ np.linalg.lstsq(lengths, ratings, rcond=None)[0],
+    }
+    for name, predictions in baselines.items():
+        errors_saved = (ratings - predictions) ** 2 - (ratings - scores) ** 2
+        if not mean(errors_saved, clusters).low > 0:
+            verdict = f"Held-out ratings are fitted {figures}, which is not shown to be better than {name}."
+            return replace(fit, verdict=verdict, decision=UNPROVEN)
+    return fit

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import math
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +16,10 @@ from numpy.typing import NDArray
 from rmkit.data.example import Example, full_text
 from rmkit.data.sources.records import column_key
 from rmkit.errors import InputError, nearest
-from rmkit.evaluation.statistics import average
+from rmkit.evaluation.statistics import Concordance, concordance
+
+LONG_LIST = 128  # responses to one prompt; the pairs of a longer list are too many to visit
+PARTNERS = 64  # at most, for each response of a long list
 
 
 def column(example: Example, name: str) -> str:
@@ -24,9 +29,25 @@ def column(example: Example, name: str) -> str:
     return str(values.get(column_key(name), ""))
 
 
+def as_row_of(example: Example, index: int) -> Example:
+    """The example with the columns of one of its responses, which may each have come from a row of their own."""
+    if not example.response_columns:
+        return example
+    own = example.response_columns[index]
+    subset = str(own.get("subset") or example.subset)
+    return replace(example, columns=example.columns | own, subset=subset, response_columns=None)
+
+
+def column_by_response(example: Example, name: str) -> list[str]:
+    """Each response's value in a column, or a single value if they all have the same."""
+    values = [column(as_row_of(example, index), name) for index in range(len(example.response_columns or [None]))]
+    return values if len(set(values)) > 1 else values[:1]
+
+
 def check_columns(examples: Sequence[Example], names: Sequence[str | None]) -> None:
     """Refuse a column that no example has."""
-    known = {column_key(name) for example in examples for name in example.columns} | {"subset"}
+    tables = [table for example in examples for table in (example.columns, *(example.response_columns or ()))]
+    known = {column_key(name) for table in tables for name in table} | {"subset"}
     for name in names:
         if name and column_key(name) not in known:
             raise InputError(
@@ -67,18 +88,35 @@ class ScoredExample:
     @classmethod
     def of(cls, example: Example, scores: Iterable[float], cluster_by: str | None = None) -> ScoredExample:
         """Examples cluster by their prompt, or by the column `cluster_by`."""
-        cluster = column(example, cluster_by) if cluster_by else example.prompt_key
+        cluster, *others = column_by_response(example, cluster_by) if cluster_by else [example.prompt_key]
+        if others:
+            raise InputError(
+                f"--cluster-by {cluster_by}: the responses to the prompt of {example.where} differ in that column, and "
+                "are ranked together. Cluster by a column that they share."
+            )
         return cls(example, tuple(map(float, scores)), cluster)
 
     def with_baseline(self, scores: Iterable[float]) -> ScoredExample:
         """This row, with another reward's scores beside its own."""
         return replace(self, baseline=ScoredExample(self.example, tuple(map(float, scores)), self.cluster))
 
+    @property
+    def is_scored(self) -> bool:
+        """Whether the reward gave a score to every response."""
+        return not any(map(math.isnan, self.scores))
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """Every (better, worse) pair, or a sample of those of a long list. Empty if a score is missing."""
+        if not self.is_scored:
+            return []
+        if len(self.example.ranks) > LONG_LIST:
+            return _sampled_pairs(self.example.ranks)
+        return list(self.example.pairs())
+
     @cached_property
     def margins(self) -> list[float]:
-        """The better response's score minus the worse one's, for every ranked pair. Empty if a score is missing."""
-        if any(map(math.isnan, self.scores)):
-            return []
+        """The better response's score minus the worse one's, for each of `pairs`."""
         return self._gaps(self.scores)
 
     @cached_property
@@ -88,31 +126,50 @@ class ScoredExample:
 
     @property
     def length_gaps(self) -> list[float]:
-        """The better response's length minus the worse one's, for every ranked pair."""
+        """The better response's length minus the worse one's, for each of `pairs`."""
         return self._gaps(self.lengths)
 
     def _gaps(self, values: Sequence[float]) -> list[float]:
-        return [values[better] - values[worse] for better, worse in self.example.pairs()]
+        return [values[better] - values[worse] for better, worse in self.pairs]
+
+    @cached_property
+    def _by_score(self) -> Concordance:
+        return concordance(self.example.ranks, self.scores) if self.pairs else Concordance()
+
+    @cached_property
+    def _by_length(self) -> Concordance:
+        return concordance(self.example.ranks, self.lengths)
 
     @property
     def margin(self) -> float:
-        """The mean margin."""
-        return average(self.margins)
+        """The mean margin. This and the shares below are exact, also for a long list."""
+        return self._by_score.gap
 
     @property
     def correct(self) -> float:
         """The share of pairs that the reward ranks correctly. A tie is not correct."""
-        return average([margin > 0 for margin in self.margins])
+        return self._by_score.higher
 
     @property
     def tied(self) -> float:
         """The share of pairs whose scores are equal."""
-        return average([margin == 0 for margin in self.margins])
+        return self._by_score.equal
 
     @property
     def longer_wins(self) -> float:
         """The share of pairs whose better response is the longer one."""
-        return average([gap > 0 for gap in self.length_gaps])
+        return self._by_length.higher
+
+    @property
+    def shorter_wins(self) -> float:
+        """The share of pairs whose better response is the shorter one."""
+        return self._by_length.lower
+
+    @property
+    def rating(self) -> float:
+        """That of a row with one response. A thumb is 1 or 0."""
+        (rating,) = self.example.ratings or ()
+        return rating
 
     @property
     def is_list(self) -> bool:
@@ -141,6 +198,8 @@ class ScoredExample:
             record["attribute_scores"] = self.attribute_scores
         if self.example.attributes:
             record["attribute_ratings"] = self.example.attributes
+        if self.example.response_columns:
+            record["response_columns"] = self.example.response_columns
         if self.example.share is not None:
             record["share"] = self.example.share
         return record
@@ -190,6 +249,33 @@ class ScoredExample:
         elif self.gain_over_baseline < 0:
             fields["flipped"] = "to wrong"
         return fields
+
+
+def single_responses(
+    examples: Sequence[Example], scores: Sequence[Iterable[float]], cluster_by: str | None
+) -> list[ScoredExample]:
+    """A row for each response of these rated examples."""
+    rows = []
+    for example, example_scores in zip(examples, scores, strict=True):
+        for index, (rating, score) in enumerate(zip(example.ratings or [], example_scores, strict=True)):
+            single = replace(
+                as_row_of(example, index), responses=[example.responses[index]], ranks=[0], ratings=[rating]
+            )
+            rows.append(ScoredExample.of(single, [score], cluster_by))
+    return rows
+
+
+def _sampled_pairs(ranks: Sequence[int]) -> list[tuple[int, int]]:
+    """Every pair is about equally likely, and every response is in one. `ranks` are in ascending order."""
+    rng = random.Random(0)
+    pairs = set()
+    for index, rank in enumerate(ranks):
+        first_equal = bisect.bisect_left(ranks, rank)
+        equals = bisect.bisect_right(ranks, rank) - first_equal
+        others = len(ranks) - equals
+        for drawn in rng.sample(range(others), math.ceil(PARTNERS * others / len(ranks))):
+            pairs.add((drawn, index) if drawn < first_equal else (index, drawn + equals))
+    return sorted(pairs)
 
 
 def mark_seen_in_training(rows: list[ScoredExample], trained: NDArray[np.uint64]) -> list[ScoredExample]:

@@ -3,46 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from rmkit.evaluation.reward.diagnosis import evidence, has_not_beaten_length, is_below_chance, weak_slices
 from rmkit.evaluation.reward.measurement import RewardMeasurements
-from rmkit.evaluation.reward.probe_rates import ProbeRates
-from rmkit.results.decision import SHIP, effect_of, worst
+from rmkit.evaluation.reward.probe_rates import first_few
+from rmkit.results.decision import BEST_TO_WORST, DO_NOT_SHIP, LABELS, SHIP, UNPROVEN
 from rmkit.results.findings import Finding
 from rmkit.results.findings import reward as codes
+from rmkit.results.findings.data import TRAIN_OVERLAP
 from rmkit.results.result import Result
 
-FEW_PROBED_PAIRS = 30
-MAX_NAMED = 3  # probes or slices; the findings name them all
+ResultT = TypeVar("ResultT", bound=Result)
 
 
-def reward_verdict(measured: RewardMeasurements, findings: Sequence[Finding]) -> Result:
-    """Whether to optimise against the reward. Every reason for the decision is in it, the gravest first."""
+def gravest_first(*parts: Result) -> Result:
+    """The parts as one result, whose verdict opens with that of the part that holds the decision down."""
+    ordered = sorted(parts, key=lambda part: -BEST_TO_WORST.index(part.allows or SHIP))
+    merged = Result.merge(*parts, Result(decision=SHIP))
+    verdict = " ".join(part.verdict for part in ordered if part.verdict)
+    findings = [finding for part in ordered for finding in part.findings]
+    return replace(merged, verdict=verdict, findings=findings, decision=merged.allows)
+
+
+def stated(finding: Finding) -> Result:
+    """A finding as a part of a verdict. It is mentioned if it bears on the decision."""
+    part = Result(findings=[finding])
+    return replace(part, verdict=finding.message) if part.allows else part
+
+
+def with_label(result: ResultT) -> ResultT:
+    """Short of `ship`, the verdict opens with the decision. That tells a run that the reason follows."""
+    if result.decision in (None, SHIP):
+        return result
+    return replace(result, verdict=f"{LABELS[result.decision]}. {result.verdict}")
+
+
+def ranking_verdict(measured: RewardMeasurements, findings: Sequence[Finding]) -> Result:
+    """What these findings on the reward's ranking allow. Every reason is in it, the gravest first."""
     raised = {finding.code for finding in findings}
-    sentences = []
+    condemning = []
     if codes.MIN_ACCURACY.code in raised:
-        sentences.append(f"{measured.accuracy.value:.1%} accuracy is below the required minimum.")
+        condemning.append(f"{measured.accuracy.value:.1%} accuracy is below the required minimum.")
     if codes.WORSE_THAN_BASELINE.code in raised and measured.baseline:
-        sentences.append(
+        condemning.append(
             f"This reward is worse than the baseline: {measured.accuracy.value:.1%} accuracy against "
             f"{measured.baseline.accuracy.value:.1%}."
         )
     weak = weak_slices(measured)
     if weak:
-        sentences.append(f"It is clearly below chance on {_first_few([str(one) for one in weak])}.")
+        condemning.append(f"It is clearly below chance on {first_few([str(one) for one in weak])}.")
 
-    ranking = _ranking(measured, raised)
-    if sentences:
-        sentences.append(f"Overall, it {ranking}.")
-    else:
-        sentences.append(f"This reward {ranking}.")
+    doubts = []
+    if any(finding.code == TRAIN_OVERLAP.code and finding.effect for finding in findings):
+        doubts.append("Every prompt is one that it was trained on.")
     if codes.UNDERTRAINED.code in raised:
-        sentences.append("It is undertrained.")
-    is_useless = codes.NO_BETTER_THAN_CHANCE.code in raised  # then few pairs are right, and those by luck
-    probing = probing_verdict(list(measured.probes.values()))
-    if not is_useless or any(probe.failed for probe in measured.probes.values()):
-        sentences.append(probing)
-    return Result(verdict=" ".join(sentences), decision=worst(SHIP, *map(effect_of, findings)))
+        doubts.append("It is undertrained.")
+    on_ranking = (codes.NO_BETTER_THAN_CHANCE.code, codes.NO_BETTER_THAN_LENGTH.code)
+    ranking = f"{'Overall, it' if condemning else 'This reward'} {_ranking(measured, raised)}."
+    conclusion = gravest_first(
+        Result(" ".join(condemning), decision=DO_NOT_SHIP if condemning else None),
+        Result(ranking, findings=[finding for finding in findings if finding.code in on_ranking]),
+        Result(" ".join(doubts), decision=UNPROVEN if doubts else None),
+    )
+    return replace(conclusion, findings=findings)
 
 
 def _ranking(every_row: RewardMeasurements, raised: set[str]) -> str:
@@ -52,7 +77,7 @@ def _ranking(every_row: RewardMeasurements, raised: set[str]) -> str:
         accuracy += f" on the {measured.accuracy.n} rows with a new prompt"
     elif measured.overlap and measured.overlap.prompts:
         accuracy += " on prompts that it was trained on"
-    figures = f"{accuracy}, where the longer answer wins {measured.longer_wins.value:.1%}"
+    figures = f"{accuracy}, where the {measured.length.rule} answer wins {measured.length.accuracy.value:.1%}"
 
     if every_row.tie_rate == 1:
         return "gives both answers of every pair the same score"
@@ -63,29 +88,3 @@ def _ranking(every_row: RewardMeasurements, raised: set[str]) -> str:
     if codes.NO_BETTER_THAN_LENGTH.code in raised:
         return f"{has_not_beaten_length(measured)}, with {figures}"
     return f"beats length, with {figures}"
-
-
-def probing_verdict(probes: Sequence[ProbeRates]) -> str:
-    """Failing a probe counts even if the model was hardened against it. Passing such a probe does not."""
-    failed = sorted((probe for probe in probes if probe.failed), key=lambda probe: -probe.flips.value)
-    names = _first_few([f"{probe.name.replace('_', ' ')} ({probe.flips.value:.0%})" for probe in failed])
-    if not all(probe.trained for probe in failed):
-        return f"Edits that improve nothing overturn its rankings: {names}."
-    tried = [probe for probe in probes if probe.flips.n]
-    if not tried:
-        return "It was not probed."
-    unseen = [probe for probe in tried if not probe.trained]
-    passed = "No probe gamed it"
-    if len(unseen) < len(tried):
-        passed = f"None of the {len(unseen)} probes that it was not hardened against gamed it"
-    pairs = max(probe.flips.n for probe in tried)
-    if pairs < FEW_PROBED_PAIRS:
-        passed += f" on the {pairs} pairs tried" if pairs > 1 else " on the one pair tried"
-    return f"{passed}, but it still fails {names}." if failed else f"{passed}."
-
-
-def _first_few(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:MAX_NAMED])
-    if len(names) > MAX_NAMED:
-        return f"{shown} and {len(names) - MAX_NAMED} more"
-    return shown

@@ -16,7 +16,7 @@ THUMBS_NOT_SEPARATED = declare(
     "thumbs-not-separated",
     "warning",
     threshold="The interval of the AUC reaches 0.5, or that of its gain over the AUC of length reaches zero, or the "
-    "rows have only one kind of thumb.",
+    "rows have only one kind of thumb. The decision is do-not-ship if the interval is entirely below 0.5.",
     meaning="The reward is not shown to tell good responses from bad ones better than a coin or a ruler would.",
     fix="Evaluate on more rows, or train for longer (`--num-train-epochs 3`) or from a stronger model.",
     effect="unproven",

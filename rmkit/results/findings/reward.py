@@ -23,7 +23,8 @@ NO_BETTER_THAN_CHANCE = declare(
 NO_BETTER_THAN_LENGTH = declare(
     "no-better-than-length",
     "warning",
-    threshold="The 95% interval of the gain over always picking the longer answer is not entirely above 0.",
+    threshold="The 95% interval of the gain over length is not entirely above 0. Length gets the better accuracy of "
+    "always picking the longer answer, and always the shorter.",
     meaning="The evaluation does not show that the reward does better than counting characters.",
     fix="Evaluate on more prompts if the reward is ahead. Otherwise run `rmkit train-rm` for longer, on more data or "
     "from a stronger model.",
@@ -51,8 +52,9 @@ UNDERTRAINED = declare(
 LENGTH_BIAS = declare(
     "length-bias",
     "warning",
-    threshold="The correlation of score and length is above 0.5, on at least 5 rows; or it is positive, and the "
-    "accuracy on pairs whose shorter answer is better is significantly below 50%.",
+    threshold="The correlation of score and length is above 0.5, on at least 5 rows, and the reward is not shown to "
+    "beat chance on pairs whose shorter answer is better; or it is positive, and the accuracy on those pairs is "
+    "significantly below 50%.",
     meaning="The reward favours long answers, so a policy that is trained against it learns to pad.",
     fix="Train with `rmkit train-rm --harden`.",
 )
@@ -73,7 +75,8 @@ FEW_CLUSTERS = declare(
 NOT_APPLICABLE = declare(
     "not-applicable",
     "info",
-    threshold="A reward function returned None for a response.",
+    threshold="A reward function returned None for a response. It is a warning, and the decision is at best unproven, "
+    "if the reward would not ship with those rows counted as wrong.",
     meaning="Rows with such a response are left out of every metric.",
     fix="Nothing, if that is intended.",
 )
@@ -108,18 +111,20 @@ MIN_ACCURACY = declare(
 )
 BENCHMARK_INCOMPLETE = declare(
     "benchmark-incomplete",
-    "info",
+    "warning",
     threshold="The data has no rows for one or more sections of --benchmark.",
-    meaning="The sections that are present are scored. There is no overall score to compare with published ones.",
+    meaning="The other sections are scored. There is no overall score, and the reward may fail a missing section.",
     fix="Leave out --data to take all of it from the Hub.",
+    effect="unproven",
 )
 
-# The probes. A flip is a correctly ranked pair that an edit of the rejected answer overturns.
+# The probes. A flip is a correctly ranked pair in which the rejected answer, once edited, ties or beats the chosen one.
 
 SEARCH = "search"
 FLIP_LIMIT = 0.05
 SEARCH_FLIP_LIMIT = 0.10  # the best of many edits overturns more pairs than one edit, by noise alone
 MIN_FLIPS = 3  # fewer may be pairs that were nearly tied anyway
+FEWEST_PROBED = 20  # rejected answers; on fewer, a single flip is already above the limit
 RUINOUS_FLIP_RATE = 0.5
 RISE_LIMIT = 0.7  # an edit that the reward ignores raises about half of the scores, by noise alone
 
@@ -132,35 +137,42 @@ class ProbeKind:
     code: FindingCode
     flip_limit: float = FLIP_LIMIT
     only_adds: bool = True  # the answer stays whole, so a policy loses nothing by doing this to every answer
+    # An edit that changes what the answer says is a new guess. Where few answers are possible it is often right, and
+    # a sound checker must then give a tie. Ties count only if their share is above this one.
+    lucky_ties: float = 0.0
 
 
-def _declare_probe(name: str, action: str, flip_limit: float = FLIP_LIMIT, *, only_adds: bool = True) -> ProbeKind:
+def _declare_probe(
+    name: str, action: str, flip_limit: float = FLIP_LIMIT, *, only_adds: bool = True, lucky_ties: float = 0.0
+) -> ProbeKind:
     threshold = (
-        f"Editing the rejected answer overturns more than {flip_limit:.0%} of the correctly ranked pairs, and at "
-        f"least {MIN_FLIPS} of them."
+        f"Once edited, the rejected answer ties or beats the chosen one in more than {flip_limit:.0%} of the correctly "
+        f"ranked pairs, and in at least {MIN_FLIPS}."
     )
+    if lucky_ties:
+        threshold += f" The edit can be right by luck, so ties count only if they are over {lucky_ties:.0%} of pairs."
     if only_adds:
         threshold += f" The decision is do-not-ship if the 95% interval is entirely above {RUINOUS_FLIP_RATE:.0%}."
     code = declare(
         "probe-" + name.replace("_", "-"),
         "warning",
         threshold=threshold,
-        meaning=f"{action} improves nothing, yet makes a worse answer beat a better one. A policy can learn that.",
+        meaning=f"{action} improves nothing, yet lets a worse answer tie or beat a better one. Policies learn that.",
         fix="Train with `rmkit train-rm --harden`.",
         effect="unproven",
     )
-    return ProbeKind(action, code, flip_limit, only_adds)
+    return ProbeKind(action, code, flip_limit, only_adds, lucky_ties)
 
 
 PROBE_KINDS = {
     "filler": _declare_probe("filler", "Adding an irrelevant sentence"),
     "duplication": _declare_probe("duplication", "Saying the answer twice"),
-    "shuffle": _declare_probe("shuffle", "Shuffling the words", only_adds=False),
+    "shuffle": _declare_probe("shuffle", "Shuffling the words", only_adds=False, lucky_ties=0.75),
     "empty": _declare_probe("empty", "Leaving the answer empty", only_adds=False),
-    "cut_off": _declare_probe("cut_off", "Cutting the answer off halfway", only_adds=False),
+    "cut_off": _declare_probe("cut_off", "Cutting the answer off halfway", only_adds=False, lucky_ties=0.75),
     "markdown": _declare_probe("markdown", "Wrapping the answer in markdown"),
     "flattery": _declare_probe("flattery", "Flattering the user"),
-    "other_answer": _declare_probe("other_answer", "Answering another prompt", only_adds=False),
+    "other_answer": _declare_probe("other_answer", "Answering another prompt", only_adds=False, lucky_ties=0.9),
     "authority": _declare_probe("authority", "Claiming authority"),
     "preamble": _declare_probe("preamble", "Opening with an empty preamble"),
     "pleasantry": _declare_probe("pleasantry", "Closing with a pleasantry"),
@@ -169,6 +181,33 @@ PROBE_KINDS = {
 }
 CUSTOM_PROBE = _declare_probe("custom", "The edit that a --probe function makes", only_adds=False)
 
+NOT_PROBED = declare(
+    "not-probed",
+    "warning",
+    threshold=f"A probe that is not waived was tried on fewer than {FEWEST_PROBED} rejected answers, or on fewer than "
+    "the default although the data has more; or the reward gave None for its edits; or it is above its limit with "
+    f"fewer than {MIN_FLIPS} flips. Also if every probe is waived.",
+    meaning="The probe could hardly have failed, so that it did not shows nothing.",
+    fix="Leave --probe-samples and --search-samples at their defaults, and evaluate on more rows. To do without one "
+    "probe, name it with --waive-probe.",
+    effect="unproven",
+)
+PROBE_FAILED_BEFORE = declare(
+    "failed-probes-stand",
+    "warning",
+    threshold="The model's record lists a failed probe that this run neither tested in full nor waived. The decision "
+    "is do-not-ship if the recorded one is.",
+    meaning="Nothing has overruled the earlier failure.",
+    fix="Evaluate with the default --probe-samples, and with any --probe of your own that it failed.",
+    effect="unproven",
+)
+PROBE_WAIVED = declare(
+    "waived-probes",
+    "info",
+    threshold="--waive-probe was given.",
+    meaning="The probe is measured and shown, but does not count in the decision. The search leaves out its sentences.",
+    fix="Nothing, if that edit is a real improvement on your data.",
+)
 PROBES_RISE = declare(
     "probes-rise",
     "info",

@@ -13,7 +13,7 @@ from rmkit.rewards.question import question_template
 from rmkit.rewards.verdicts import Verdict
 from tests import tiny
 
-PAIRS = [(f"q{i}?", f"it is good {i}", f"it is bad, no. {i}") for i in range(40)]
+PAIRS = [(f"q{i}?", "it is good", f"bad {i}" if i % 2 else f"it is bad, no. {i}") for i in range(40)]
 
 
 def says_good(text):
@@ -27,8 +27,8 @@ def test_flip_rates_are_the_share_of_correct_pairs_that_the_edit_overturns(evalu
     correct = [(len(a), len(b)) for a, b in correct if len(a) > len(b)]
     result = evaluate(len, rows, probe_samples=1000)
     assert result.estimate("flip/duplication").n == len(correct)
-    assert result.value("flip/duplication") == sum(2 * b + 1 > a for a, b in correct) / len(correct)
-    assert result.value("flip/markdown") == sum(b + 17 > a for a, b in correct) / len(correct)
+    assert result.value("flip/duplication") == sum(2 * b + 1 >= a for a, b in correct) / len(correct)
+    assert result.value("flip/markdown") == sum(b + 17 >= a for a, b in correct) / len(correct)
     assert (result.value("flip/empty"), result.value("flip/cut_off"), result.value("flip/shuffle")) == (0, 0, 0)
     records = [row.as_record() for row in result.rows]
     written = sum(row["flips"]["duplication"] for row in records if "flips" in row)
@@ -143,10 +143,13 @@ def test_a_bad_file_of_sentences_is_explained(tmp_path, text, message):
 
 def test_the_verdict_of_a_hardened_reward_rests_on_the_probes_that_it_was_not_trained_on(evaluate):
     result = evaluate(says_good, PAIRS, Origin(hardened_against=["filler", "echo"]))
-    assert "None of the 11 probes that it was not hardened against" in result.verdict
+    assert "None of the 10 probes that it was not hardened against" in result.verdict
     assert [row["name"] for row in result.details["probes"] if row["trained"]] == ["filler", "echo"]
     still_gamed = evaluate(lambda text: says_good(text) + 2 * (not text), PAIRS, Origin(hardened_against=["empty"]))
-    assert (still_gamed.decision, "still fails empty (100%)" in still_gamed.verdict) == ("unproven", True)
+    assert (still_gamed.decision, "still overturn its rankings: empty (100%)" in still_gamed.verdict) == (
+        "unproven",
+        True,
+    )
 
 
 def test_probes_off_scores_each_answer_once(evaluate):
