@@ -66,6 +66,12 @@ def _read_again(model: Pretrained) -> Hashes:
     return np.setdiff1d(prompt_hashes(examples), prompt_hashes(held_out))
 
 
+def keep_trained_prompts(model: Pretrained, export: Path) -> None:
+    """Write them into the folder of an export, which will not have the run to find them from."""
+    if not model.record["scorer"]:
+        np.save(export / TRAINING_PROMPTS, trained_prompts(model))
+
+
 def seen_among(examples: Sequence[Example], trained: Hashes) -> frozenset[str]:
     """The `prompt_key` of each example whose prompt is among the `trained` ones."""
     keys = [example.prompt_key for example in examples]
