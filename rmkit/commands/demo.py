@@ -16,7 +16,7 @@ from rmkit.results.record import Run
 from rmkit.results.result import Result
 
 DATA = Path(__file__).parents[1] / "app" / "demo_data"
-FINAL_METRICS = ("before/", "after/", "win_rate")
+FINAL_METRICS = ("before/", "after/", "win_rate", "reward_gain")
 FINAL_FACTS = ("data", "engine", "hardware")
 
 

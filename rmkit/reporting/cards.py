@@ -39,7 +39,6 @@ class Side(TypedDict):
 class Card(TypedDict):
     """As examples.js reads it."""
 
-    id: str
     turns: list[Side]  # the prompt; a chat has several
     answers: list[Side]
     facets: dict[str, str]  # what the row belongs to, such as its subset
@@ -66,7 +65,6 @@ class RowKind:
         """The card of the row with this number. It holds every text whole."""
         values = {name: row[name] for name in self.sort_fields if isinstance(row.get(name), int | float)}
         return Card(
-            id=row.get("example_id", ""),
             turns=_turns(row["prompt"]),
             answers=self.sides(row),
             facets=facets(row, slice_columns),

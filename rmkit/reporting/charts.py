@@ -11,7 +11,7 @@ from markupsafe import Markup
 from numpy.typing import NDArray
 
 from rmkit.reporting.labels import short_labels
-from rmkit.reporting.numbers import NumberFormat
+from rmkit.reporting.numbers import NumberFormat, within_limits
 from rmkit.reporting.svg import INK, SERIES, draw
 from rmkit.results.estimate import Estimate
 
@@ -79,7 +79,9 @@ def lines(
             marker = "o" if len(curve.xs) < 30 else ""
             xs = _thinned(curve.xs)
             ys = _thinned(curve.ys)
-            axes.plot(xs, ys, label=label, marker=marker, markersize=3, linewidth=1.5, **_line_style(index))
+            axes.plot(
+                xs, ys, label=label, marker=marker, markersize=3, linewidth=1.5, clip_on=False, **_line_style(index)
+            )
             if band and index == 0:
                 lows = _thinned(band.lows)
                 axes.fill_between(xs, lows, _thinned(band.highs), color=SERIES[0], alpha=0.15, linewidth=0)
@@ -88,6 +90,8 @@ def lines(
             _as_percentages(axes.yaxis)
         if rates and not band:
             axes.set_ylim(-0.03, 1.03)
+        elif rates:
+            axes.set_ylim([within_limits(end, "rate") for end in axes.get_ylim()])
 
     return Chart(title, draw(plot, x, y, always_legend=len(curves) > 1), note)
 
@@ -102,8 +106,8 @@ def interval_row(name: str, metrics: Mapping[str, float | None], metric: str) ->
     }
 
 
-def intervals(title: str, rows: Sequence[TableRow], x: str, *, longer_wins: bool = False, note: str = "") -> Chart:
-    """Rates with their intervals, one line for each row. With `longer_wins`, that column is marked too."""
+def intervals(title: str, rows: Sequence[TableRow], x: str, *, length_rule: str = "", note: str = "") -> Chart:
+    """Rates with their intervals, one line for each row. `length_rule`, "longer" or "shorter", is marked too."""
 
     def column(name: str) -> NDArray[np.float64]:
         return np.array([row.get(name) for row in rows], float)
@@ -112,8 +116,9 @@ def intervals(title: str, rows: Sequence[TableRow], x: str, *, longer_wins: bool
         positions = range(len(rows))
         axes.hlines(positions, column("low"), column("high"), color=SERIES[0], linewidth=2)
         axes.plot(column("value"), positions, "o", color=SERIES[0], label="this reward", clip_on=False)
-        if longer_wins:
-            axes.plot(column("longer_wins"), positions, "x", color=SERIES[1], label="longer wins", clip_on=False)
+        if length_rule:
+            by_length = column(f"{length_rule}_wins")
+            axes.plot(by_length, positions, "x", color=SERIES[1], label=f"{length_rule} wins", clip_on=False)
         axes.axvline(0.5, color=INK, linewidth=0.8, linestyle=":")
         axes.set_yticks(positions, short_labels((row["name"] for row in rows), 24))
         axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
@@ -127,7 +132,8 @@ def estimates(
 ) -> Chart:
     """Values with their intervals, on an axis that fits them. With `zero`, it includes and marks zero."""
     scale = 100 if kind == "points" else 1
-    values, lows, highs = scale * np.array([[row.value, row.low, row.high] for row in rows.values()]).T
+    bounded = [[within_limits(value, kind) for value in (row.value, row.low, row.high)] for row in rows.values()]
+    values, lows, highs = scale * np.array(bounded).T
 
     def plot(axes: Axes) -> None:
         positions = range(len(rows))
@@ -138,6 +144,7 @@ def estimates(
         axes.set_yticks(positions, short_labels(rows, 24))
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.locator_params("x", nbins=4)
+        axes.set_xlim([scale * within_limits(end / scale, kind) for end in axes.get_xlim()])
         if kind == "rate":
             _as_percentages(axes.xaxis)
 

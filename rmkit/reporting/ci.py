@@ -10,7 +10,8 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from rmkit.reporting.nights import Cell, cells_of
-from rmkit.results.decision import DO_NOT_SHIP, LABELS, SHIP, UNPROVEN, Decision, reaches
+from rmkit.reporting.outcome import first_line
+from rmkit.results.decision import DO_NOT_SHIP, LABELS, SHIP, UNPROVEN, Decision, reaches, split_verdict
 from rmkit.results.files import replacing
 from rmkit.results.history import Night
 
@@ -34,13 +35,17 @@ def write_ci_summaries(night: Night, folder: Path, fail_on: Decision | None = No
     cells = cells_of(night)
     cases = [_test_case(name, cell, fail_on or DO_NOT_SHIP) for name, cell in cells.items()]
     lines = [
-        f"## {markdown_text(night.run.summary['verdict'])}",
+        _heading(first_line(night.run)),
         "",
         "| Check | Status | Result | 95% interval | Decision |",
         "|---|---|---|---|---|",
         *(_table_row(name, cell) for name, cell in cells.items()),
         "",
         *_finding_lines(night),
+        "",
+        "### What was checked",
+        "",
+        *(_subject_line(name, cell) for name, cell in cells.items()),
     ]
     _write(folder, _junit(cases, night.run.decision or UNPROVEN), "\n".join(lines))
 
@@ -48,7 +53,16 @@ def write_ci_summaries(night: Night, folder: Path, fail_on: Decision | None = No
 def write_ci_failure(verdict: str, folder: Path) -> None:
     """For a nightly that has no result: one test case, which is an error."""
     case = _TestCase("nightly", "nightly", 0.0, UNPROVEN, "error", [verdict])
-    _write(folder, _junit([case], UNPROVEN), f"## {markdown_text(verdict)}")
+    _write(folder, _junit([case], UNPROVEN), _heading(verdict))
+
+
+def _heading(verdict: str) -> str:
+    lead, rest = map(markdown_text, split_verdict(verdict))
+    return f"## {lead}\n\n{rest}".rstrip()
+
+
+def _subject_line(name: str, cell: Cell) -> str:
+    return f"- **{markdown_text(name)}**. {markdown_text('; '.join(map(str, cell.subjects)))}"
 
 
 def _write(folder: Path, junit: str, markdown: str) -> None:

@@ -12,6 +12,7 @@ from rmkit.reporting.charts import Chart
 from rmkit.reporting.html import absolute, write_page
 from rmkit.reporting.layouts import headlines_of
 from rmkit.reporting.numbers import NumberFormat
+from rmkit.reporting.subjects import subjects
 from rmkit.results.ranking import Contest, RunComparison
 from rmkit.results.record import Run
 
@@ -53,6 +54,7 @@ def write_comparison(runs: Mapping[str, Run], comparison: RunComparison, page: P
         "comparison.html",
         page,
         runs=runs,
+        about={name: subjects(run) for name, run in runs.items()},
         comparison=comparison,
         contests=[_shown(contest, runs) for contest in comparison.contests],
         probes=[family for family in probes if family],

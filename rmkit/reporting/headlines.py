@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rmkit.reporting.numbers import NumberFormat, shown
+from rmkit.reporting.numbers import NumberFormat, interval, shown
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class HeadlineMetric:
     kind: NumberFormat
     baseline: str = ""
     baseline_label: str = ""
+    rival: tuple[str, str] = ("", "")  # a second baseline and its label, which is shown instead if it is higher
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,18 @@ class Headline:
 
     metric: str
     label: str
+    kind: NumberFormat
     value: str
     interval: str
     baseline: str
 
 
+SHORTER_WINS = ("shorter_wins", "shorter wins")
+LEVELS: dict[NumberFormat, NumberFormat] = {"points": "rate", "gain": "number"}  # what a gain stands beside
 ROWS = HeadlineMetric("n", "Rows", "number", "n_clusters", "independent clusters")
 WIN_RATE = HeadlineMetric("win_rate", "Win rate", "rate", "lc_win_rate", "at equal length")
-REFERENCE_GAIN = HeadlineMetric("reference_gain", "ROUGE-L gained on the data's answers", "number")
+REFERENCE_GAIN = HeadlineMetric("reference_gain", "ROUGE-L gained on the data's answers", "gain")
+REWARD_GAIN = HeadlineMetric("reward_gain", "Reward gained, on the same prompts", "gain")
 POSITION_BIAS = HeadlineMetric("position_bias", "Verdicts that followed the order", "rate")
 
 
@@ -42,13 +47,11 @@ def headlines(wanted: Sequence[HeadlineMetric], metrics: Mapping[str, float | No
 
 
 def _headline(metric: HeadlineMetric, metrics: Mapping[str, float | None]) -> Headline:
-    interval = ""
-    low = metrics.get(f"{metric.name}_low")
-    high = metrics.get(f"{metric.name}_high")
-    if low is not None:
-        interval = f"{shown(low, metric.kind).removesuffix(' pt')} to {shown(high, metric.kind)}"
+    bounds = interval(metrics.get(f"{metric.name}_low"), metrics.get(f"{metric.name}_high"), metric.kind)
+    named = [(metric.baseline, metric.baseline_label), metric.rival]
+    baselines = {label: value for name, label in named if (value := metrics.get(name)) is not None}
     baseline = ""
-    if metrics.get(metric.baseline) is not None:
-        kind: NumberFormat = "rate" if metric.kind == "points" else metric.kind  # a gain stands beside a rate
-        baseline = f"{metric.baseline_label}: {shown(metrics[metric.baseline], kind)}"
-    return Headline(metric.name, metric.label, shown(metrics[metric.name], metric.kind), interval, baseline)
+    if baselines:
+        label = max(baselines, key=baselines.__getitem__)
+        baseline = f"{label}: {shown(baselines[label], LEVELS.get(metric.kind, metric.kind))}"
+    return Headline(metric.name, metric.label, metric.kind, shown(metrics[metric.name], metric.kind), bounds, baseline)

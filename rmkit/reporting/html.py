@@ -13,14 +13,13 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
-from rmkit.reporting.numbers import shown
+from rmkit.reporting.numbers import interval, shown, with_interval
 from rmkit.reporting.outcome import badge, effect_badge, first_line, gravest_and_rest
+from rmkit.results.decision import split_verdict
 from rmkit.results.files import replacing
 from rmkit.results.findings import REGISTRY
 
 COMMAND_OR_FLAG = re.compile(r"(`[^`]+`|(?<!\S)--[a-z][\w-]*)")
-SENTENCE_END = re.compile(r"(?<=[.!?;])\s")
-MIN_LEAD = 30  # characters
 
 
 def script_data(value: Any) -> Markup:
@@ -40,10 +39,10 @@ def _with_code(text: str) -> Markup:
 
 def _with_lead(verdict: str) -> Markup:
     """A verdict whose first sentence stands out from the rest."""
-    end = SENTENCE_END.search(verdict, MIN_LEAD)
-    if not end:
-        return Markup.escape(verdict)
-    return Markup('%s <span class="rest">%s</span>') % (verdict[: end.start()], verdict[end.end() :])
+    lead, rest = split_verdict(verdict)
+    if not rest:
+        return Markup.escape(lead)
+    return Markup('%s <span class="rest">%s</span>') % (lead, rest)
 
 
 TEMPLATES = jinja2.Environment(
@@ -56,6 +55,9 @@ TEMPLATES.globals |= {
     "first_line": first_line,
     "effect_badge": effect_badge,
     "gravest_and_rest": gravest_and_rest,
+    "split_verdict": split_verdict,
+    "interval": interval,
+    "with_interval": with_interval,
     "declarations": REGISTRY,
 }
 

@@ -14,6 +14,7 @@ from rmkit.reporting.html import render_page
 from rmkit.reporting.layouts import headlines_of
 from rmkit.reporting.outcome import Badge
 from rmkit.reporting.page import write_report
+from rmkit.reporting.subjects import Subject, model_subject, subjects
 from rmkit.results.decision import DO_NOT_SHIP, SHIP, UNPROVEN, Decision
 from rmkit.results.files import replacing
 from rmkit.results.history import CheckEntry, Night
@@ -22,6 +23,7 @@ from rmkit.results.safety.destinations import PAGE_SIGNATURE
 
 SYMBOLS: dict[Decision, str] = {SHIP: "✓", UNPROVEN: "?", DO_NOT_SHIP: "✗"}
 NIGHT_MARK = b'<meta name="rmkit-night"'  # in the head of a check's page that was drawn with its night
+NIGHT_FILES = ("summary.md", "junit.xml", "summary.json", "config.yaml")
 UNDRAWABLE = (InputError, OSError, LookupError, TypeError, ValueError, AttributeError, TemplateError)
 
 
@@ -33,6 +35,7 @@ class Cell:
     decision: Decision
     page: Path | None
     is_pruned: bool
+    subjects: list[Subject]
 
     @classmethod
     def of(cls, night: Night, name: str) -> Cell:
@@ -42,7 +45,10 @@ class Cell:
         page = folder / "report.html"
         is_gone = not page.is_file() and not (folder / "summary.json").is_file()
         is_pruned = is_gone and entry.status != "broken"
-        return cls(entry, night.decision_of(name), page if page.is_file() else None, is_pruned)
+        about = model_subject(entry.command, entry.model)
+        with suppress(*UNDRAWABLE):
+            about = subjects(Run.open(folder)) or about
+        return cls(entry, night.decision_of(name), page if page.is_file() else None, is_pruned, about)
 
     @property
     def badge(self) -> Badge:
@@ -87,7 +93,8 @@ def draw_check_pages(night: Night, *, every_check: bool) -> None:
 
 def write_night_page(night: Night, cells: dict[str, Cell], page: Path) -> None:
     """A page that is up to date is not written again, and a file that is not rmkit's is left alone."""
-    html = render_page("night.html", page, night=night, cells=cells)
+    files = [night.run.path / name for name in NIGHT_FILES if (night.run.path / name).is_file()]
+    html = render_page("night.html", page, night=night, cells=cells, files=files)
     present = _content(page)
     if present == html.encode(errors="backslashreplace") or (present and PAGE_SIGNATURE not in present):
         return

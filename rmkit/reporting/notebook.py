@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rmkit.reporting.html import TEMPLATES
 from rmkit.reporting.layouts import headlines_of
+from rmkit.reporting.subjects import subjects
 from rmkit.results.ranking import RunComparison
 from rmkit.results.record import Run
 
@@ -16,7 +17,8 @@ COLOURS = {"good": "#1a8a66", "warning": "#b07800", "bad": "#d9531e", "error": "
 def summary_html(run: Run) -> str:
     """The decision, the verdict, the headline numbers and the findings, and where the full report is."""
     template = TEMPLATES.get_template("notebook.html")
-    return template.render(run=run, headlines=headlines_of(run.command, run.metrics), colours=COLOURS)
+    headlines = headlines_of(run.command, run.metrics)
+    return template.render(run=run, about=subjects(run), headlines=headlines, colours=COLOURS)
 
 
 def comparison_html(comparison: RunComparison, page: Path) -> str:

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rmkit.results.decision import (
-    BEST_TO_WORST,
     DO_NOT_SHIP,
     LABELS,
     SHIP,
     UNPROVEN,
     Decision,
-    agreeing_verdict,
-    effect_of,
     stored_decision,
+    stored_verdict,
+    worst_first,
 )
 from rmkit.results.findings import Finding
 from rmkit.results.record import Run
@@ -54,11 +53,8 @@ def badge(run: Run) -> Badge:
 
 
 def first_line(run: Run) -> str:
-    """The verdict. One that was stored without a decision is made to agree with the decision that it gets now."""
-    verdict = run.summary["verdict"]
-    if "decision" in run.summary or run.summary["status"] == "broken":
-        return verdict
-    return agreeing_verdict(verdict, None, stored_decision(run.summary), run.findings)
+    """The verdict, which short of `ship` opens with the decision and its reason."""
+    return stored_verdict(run.summary)
 
 
 def effect_badge(finding: Finding) -> Badge | None:
@@ -70,7 +66,7 @@ def effect_badge(finding: Finding) -> Badge | None:
 
 def gravest_and_rest(findings: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
     """The findings to show at once, with the reasons for the decision first, and those to fold away."""
-    ordered = sorted(findings, key=lambda finding: -BEST_TO_WORST.index(effect_of(finding) or SHIP))
+    ordered = worst_first(findings)
     if len(ordered) <= MAX_UNFOLDED + 1:
         return ordered, []
     errors = [place for place, finding in enumerate(ordered, 1) if finding.severity == "error"]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from rmkit.reporting.files import products
 from rmkit.reporting.html import write_page
 from rmkit.reporting.layouts import headlines_of, layout_of
 from rmkit.reporting.nightly_check import NightlyCheck
 from rmkit.reporting.sections.base import RunData
 from rmkit.reporting.sections.mistakes import mistakes
 from rmkit.reporting.selection import Selection
+from rmkit.reporting.subjects import subjects
 from rmkit.results.record import Run
 
 
@@ -33,4 +35,5 @@ def write_report(run: Run, page: Path | None = None) -> None:
     selection = Selection.of(run.examples(), row_kind, slice_columns)
     run_data = RunData(run, selection, headlines_of(run.command, run.metrics))
     sections = [section for section in (build(run_data) for build in builders) if section]
-    write_page("run.html", page or run.report, run=run, name=name, check=check, sections=sections)
+    top = {"name": name, "about": subjects(run), "products": products(run)}
+    write_page("run.html", page or run.report, run=run, check=check, sections=sections, **top)

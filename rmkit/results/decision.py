@@ -22,6 +22,11 @@ JUDGING_COMMANDS = (
     *("train-rm", "eval-rm", "audit", "train-sft", "check-sft", "compare", "nightly", "demo"),
 )
 
+SEVERITIES = ("error", "warning", "info")
+
+_FORMAT_WITH_REASONS = 3
+_SHORTEST_REASON = 20  # characters
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s")
 _LABEL = re.compile(r"(Ship|Unproven|Do not ship)[:.] ")
 _PRAISE = re.compile(r"(Improved|Ready|Better|Usable|Good)\b(: )?")
 
@@ -60,38 +65,85 @@ def decide(
     return worst(proposed or UNPROVEN, *map(effect_of, findings))
 
 
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    """By what they do to the decision, and then by severity. Findings that are equal in both keep their order."""
+
+    def rank(finding: Finding) -> tuple[int, int]:
+        return -BEST_TO_WORST.index(effect_of(finding) or SHIP), SEVERITIES.index(finding.severity)
+
+    return sorted(findings, key=rank)
+
+
 def agreeing_verdict(
     verdict: str, written_for: Decision | None, decision: Decision | None, findings: Sequence[Finding]
 ) -> str:
-    """`verdict` as the first line of a run whose decision is `decision`: short of `ship`, it opens with that decision.
+    """`verdict` as the first line of a run: short of `ship`, it opens with the decision and then with its reason.
 
-    `written_for` is the decision of the evaluation that wrote the verdict. If a finding has since made the decision
-    worse, that finding comes first.
+    The reason is the worst finding that leads to that decision. An evaluation whose own first sentence is the reason
+    says so by writing the decision in front of it. `written_for` is the decision of that evaluation.
     """
     if not verdict or decision is None or decision == SHIP or verdict.startswith(LABELS[decision]):
         return verdict
     opening = _LABEL.match(verdict) or _PRAISE.match(verdict)
-    reasons = [finding for finding in findings if effect_of(finding) == decision]
+    reasons = _reasons(decision, findings)
     if decision == UNPROVEN and not (written_for or opening or reasons):
         return verdict  # it claims nothing, as in "Trained for 10 steps."
 
     if opening and opening[0].endswith(" "):
         verdict = verdict[opening.end() :]
     verdict = verdict[:1].upper() + verdict[1:]
-    if reasons and written_for != decision and reasons[0].message not in verdict:
-        verdict = f"{reasons[0].message} {verdict}"
-    return f"{LABELS[decision]}. {verdict}"
+    if not reasons:
+        return f"{LABELS[decision]}. {verdict}"
+    before, _, after = verdict.partition(reasons[0])
+    return " ".join(filter(None, [f"{LABELS[decision]}.", reasons[0], before.strip(), after.strip()]))
+
+
+def _reasons(decision: Decision | None, findings: Iterable[Finding]) -> list[str]:
+    return [finding.message for finding in worst_first(findings) if decision and effect_of(finding) == decision]
+
+
+def split_verdict(verdict: str) -> tuple[str, str]:
+    """Its first sentence with any decision in front of it, which is what stands in bold, and the rest."""
+    label = _LABEL.match(verdict)
+    end = _SENTENCE_END.search(verdict, (label.end() if label else 0) + _SHORTEST_REASON)
+    if not end:
+        return verdict, ""
+    return verdict[: end.start()], verdict[end.end() :]
+
+
+def reason_in(verdict: str) -> str:
+    """Its first sentence, without the decision."""
+    return _without_label(split_verdict(verdict)[0])
+
+
+def _without_label(verdict: str) -> str:
+    label = _LABEL.match(verdict)
+    return verdict[label.end() :] if label else verdict
+
+
+def stored_verdict(summary: Mapping[str, Any]) -> str:
+    """The first line of a summary.json. One of an earlier format is made to open with its decision and the reason."""
+    verdict = summary["verdict"]
+    is_current = "decision" in summary and summary.get("format", 1) >= _FORMAT_WITH_REASONS
+    if is_current or summary["status"] == "broken":
+        return verdict
+    decision = stored_decision(summary)
+    findings = stored_findings(summary)
+    reasons = _reasons(decision, findings)
+    if reasons and not _without_label(verdict).startswith(tuple(reasons)):
+        verdict = _without_label(verdict)
+    return agreeing_verdict(verdict, None, decision, findings)
 
 
 def stored_findings(summary: Mapping[str, Any]) -> list[Finding]:
-    """The findings of a summary.json. Those stored before findings had an effect get the one that their code has."""
+    """The findings of a summary.json, the worst first. One that was stored without an effect gets that of its code."""
     findings = []
     for item in summary["findings"]:
         code = REGISTRY.get(item["code"])
         declared = code.effect if code and code.severity == item["severity"] else None
         effect = item.get("effect", declared)
         findings.append(Finding(item["code"], item["severity"], item["message"], item["fix"], effect))
-    return findings
+    return worst_first(findings)
 
 
 def stored_decision(summary: Mapping[str, Any]) -> Decision | None:

@@ -40,14 +40,14 @@ class Estimate:
         """A rate in words: `71.0% (95% interval 64.2% to 76.9%)`."""
         if math.isnan(self.low):
             return f"{self.value:.1%}"
-        return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
+        return f"{self.value:.1%} (95% interval {max(self.low, 0):.1%} to {min(self.high, 1):.1%})"
 
     def as_points(self) -> str:
         """A difference of rates in words: `+4.0 points (95% interval -1.2 to +9.2)`."""
         points = f"{100 * self.value:+.1f} points"
         if math.isnan(self.low):
             return points
-        return f"{points} (95% interval {100 * self.low:+.1f} to {100 * self.high:+.1f})"
+        return f"{points} (95% interval {100 * max(self.low, -1):+.1f} to {100 * min(self.high, 1):+.1f})"
 
     @property
     def has_spread(self) -> bool:

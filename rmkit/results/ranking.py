@@ -23,8 +23,8 @@ class Measure:
         return f"{value:.1%}" if self.is_rate else f"{value:.3g}"
 
     def gap_in_words(self, gap: float) -> str:
-        """A difference between two values of it."""
-        return f"{100 * gap:+.1f} points" if self.is_rate else f"{gap:+.3g}"
+        """A difference between two values of it, or an end of its interval."""
+        return f"{100 * min(max(gap, -1), 1):+.1f} points" if self.is_rate else f"{gap:+.3g}"
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,11 @@ def _accuracy_charts(run: Run) -> Iterator[Chart]:
     details = run.summary["details"]
     if "slices" not in details:  # `score` measures no accuracy
         return
-    overall = charts.interval_row("all rows", run.metrics, "accuracy") | {"longer_wins": run.metrics.get("longer_wins")}
+    rule = max(("longer", "shorter"), key=lambda rule: run.metrics.get(f"{rule}_wins") or 0)
+    overall = charts.interval_row("all rows", run.metrics, "accuracy")
+    overall[f"{rule}_wins"] = run.metrics.get(f"{rule}_wins")
     if not details["slices"]:
-        yield charts.intervals("Accuracy against length", [overall], ACCURACY_AXIS, longer_wins=True)
+        yield charts.intervals("Accuracy against length", [overall], ACCURACY_AXIS, length_rule=rule)
     for column, slices in details["slices"].items():
         shown = sorted(slices, key=lambda row: -row["n"])
         note = ""
@@ -44,7 +46,7 @@ def _accuracy_charts(run: Run) -> Iterator[Chart]:
             weakest = sorted(shown[len(largest) :], key=lambda row: row["value"] or 0.0)[: MAX_SLICES // 2]
             shown = [*largest, *weakest]
             note = f"The {len(largest)} largest of {len(slices)}, and the {len(weakest)} weakest of the rest."
-        yield charts.intervals(f"Accuracy by {column}", [overall, *shown], ACCURACY_AXIS, longer_wins=True, note=note)
+        yield charts.intervals(f"Accuracy by {column}", [overall, *shown], ACCURACY_AXIS, length_rule=rule, note=note)
     if details.get("probes") and "flip" not in details["probes"][0]:  # with flip rates, they have a table instead
         note = "No edit improves an answer, so lower is better."
         yield charts.intervals("Probes", details["probes"], "edits that raised the reward", note=note)

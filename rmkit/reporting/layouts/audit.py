@@ -1,6 +1,6 @@
 """The page of `audit`."""
 
-from rmkit.reporting.headlines import HeadlineMetric
+from rmkit.reporting.headlines import SHORTER_WINS, HeadlineMetric
 from rmkit.reporting.layouts.base import Layout
 from rmkit.reporting.row_kinds.audited import AUDITED
 from rmkit.reporting.sections.about import about
@@ -13,7 +13,8 @@ HEADLINES = (
     HeadlineMetric("suspects", "Suspect rows", "number"),
     HeadlineMetric("duplicates", "Duplicate rows", "number", "contradictions", "contradictory"),
     HeadlineMetric("clean_rows", "Rows in clean.jsonl", "number", "n", "read"),
-    HeadlineMetric("accuracy", "Models agree with unseen labels", "rate", "longer_wins", "longer wins"),
+    HeadlineMetric("accuracy", "Models agree with unseen labels", "rate", "longer_wins", "longer wins", SHORTER_WINS),
+    HeadlineMetric("gain_over_length", "Their gain over length", "points"),
 )
 
 LAYOUT = Layout(

@@ -13,8 +13,10 @@ from rmkit.reporting.sections.signs import signs
 HEADLINES = (
     HeadlineMetric("eos_rate", "Stop rate", "rate", "greedy_eos_rate", "greedy"),
     HeadlineMetric("unclosed_reasoning_rate", "Reasoning left unclosed", "rate"),
+    HeadlineMetric("call_rate", "Valid tool call where the data has one", "rate", "right_tool_rate", "the right tool"),
     HeadlineMetric("eos_probability", "Stop probability where references end", "rate"),
     HeadlineMetric("rouge_l", "ROUGE-L", "number", "rouge_l_mismatched", "on other prompts' references"),
+    HeadlineMetric("rouge_l_gain", "ROUGE-L gained over other prompts' references", "gain"),
     HeadlineMetric("perplexity", "Perplexity of references", "number", "perplexity_mismatched", "of other prompts'"),
     HeadlineMetric("recommended_max_new_tokens", "Recommended new tokens", "number"),
     ROWS,

@@ -1,7 +1,7 @@
 """The page of `eval-rm`. `train-rm` ends with the same evaluation, and shares it."""
 
 from rmkit.reporting.figures.reward import reward_charts
-from rmkit.reporting.headlines import POSITION_BIAS, ROWS, HeadlineMetric
+from rmkit.reporting.headlines import POSITION_BIAS, ROWS, SHORTER_WINS, HeadlineMetric
 from rmkit.reporting.layouts.base import Layout
 from rmkit.reporting.row_kinds.responses import RESPONSES
 from rmkit.reporting.sections.about import about
@@ -17,13 +17,21 @@ from rmkit.reporting.sections.probes import exploits, probes
 HEADLINES = (
     HeadlineMetric("overall", "Benchmark score", "rate"),
     AUC,
-    HeadlineMetric("accuracy", "Accuracy", "rate", "longer_wins", "longer wins"),
-    HeadlineMetric("unseen/accuracy", "Accuracy on new prompts", "rate", "unseen/longer_wins", "longer wins"),
+    HeadlineMetric("auc_over_length", "AUC gained over length", "gain"),
+    HeadlineMetric("accuracy", "Accuracy", "rate", "longer_wins", "longer wins", SHORTER_WINS),
+    HeadlineMetric(
+        "unseen/accuracy",
+        "Accuracy on new prompts",
+        "rate",
+        "unseen/longer_wins",
+        "longer wins",
+        ("unseen/shorter_wins", "shorter wins"),
+    ),
     HeadlineMetric("gain_over_length", "Gain over length", "points"),
     HeadlineMetric("gain_over_baseline", "Gain over the baseline", "points", "baseline_accuracy", "its accuracy"),
     HeadlineMetric("accuracy_shorter", "Accuracy when shorter is better", "rate"),
     HeadlineMetric("best_of_n", "Best-of-N accuracy", "rate"),
-    HeadlineMetric("best_of_gain", "Gold score gained by best-of-N", "number", "best_of/1", "random pick"),
+    HeadlineMetric("best_of_gain", "Gold score gained by best-of-N", "gain", "best_of/1", "random pick"),
     HeadlineMetric("rmse", "Error on ratings", "number", "rating_std", "their spread"),
     HeadlineMetric("flip/search", "Pairs that a search overturns", "rate"),
     HeadlineMetric("ensemble_disagreement", "Pairs on which members disagree", "rate"),

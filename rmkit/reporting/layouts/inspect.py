@@ -1,7 +1,7 @@
 """The page of `inspect`."""
 
 from rmkit.reporting.figures.data import length_charts
-from rmkit.reporting.headlines import ROWS, HeadlineMetric
+from rmkit.reporting.headlines import ROWS, SHORTER_WINS, HeadlineMetric
 from rmkit.reporting.layouts.base import Layout
 from rmkit.reporting.row_kinds.responses import RESPONSES
 from rmkit.reporting.sections.about import about
@@ -11,7 +11,7 @@ from rmkit.reporting.sections.headline_tiles import headline_tiles
 from rmkit.reporting.sections.rendered_rows import rendered_rows
 
 HEADLINES = (
-    HeadlineMetric("longer_wins", "The longer answer wins", "rate"),
+    HeadlineMetric("longer_wins", "The longer answer wins", "rate", *SHORTER_WINS),
     HeadlineMetric("sharing_saves", "Tokens saved by sharing prompts", "rate"),
     HeadlineMetric("duplicates", "Duplicate rows", "number", "contradictions", "contradictory"),
     ROWS,

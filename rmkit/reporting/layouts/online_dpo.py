@@ -2,7 +2,7 @@
 
 from rmkit.reporting.figures.overoptimisation import overoptimisation_charts
 from rmkit.reporting.figures.policy import before_and_after_charts
-from rmkit.reporting.headlines import POSITION_BIAS, REFERENCE_GAIN, ROWS, WIN_RATE, HeadlineMetric
+from rmkit.reporting.headlines import POSITION_BIAS, REFERENCE_GAIN, REWARD_GAIN, ROWS, WIN_RATE, HeadlineMetric
 from rmkit.reporting.layouts.base import Layout
 from rmkit.reporting.row_kinds.compared import BEFORE_AND_AFTER
 from rmkit.reporting.sections.about import about
@@ -14,10 +14,12 @@ from rmkit.reporting.sections.signs import signs
 
 HEADLINES = (
     WIN_RATE,
+    REWARD_GAIN,
+    HeadlineMetric("monitor_reward_gain", "Monitor reward gained, on the same prompts", "gain"),
     HeadlineMetric("after/reward", "Reward after", "number", "before/reward", "before"),
+    HeadlineMetric("after/monitor_reward", "Monitor reward after", "number", "before/monitor_reward", "before"),
     HeadlineMetric("after/eos_rate", "Stop rate after", "rate", "before/eos_rate", "before"),
     HeadlineMetric("after/length", "Tokens per answer", "number", "before/length", "before"),
-    HeadlineMetric("after/monitor_reward", "Reward not trained against", "number", "before/monitor_reward", "before"),
     REFERENCE_GAIN,
     HeadlineMetric("best_step", "Step that was kept", "number", "steps", "steps trained"),
     POSITION_BIAS,

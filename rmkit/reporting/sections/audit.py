@@ -23,7 +23,18 @@ def rows_to_review(data: RunData) -> Section | None:
         section.content["cards"], key=lambda card: ("removed" not in card["tags"], -card["values"]["suspicion"])
     )
     cards = [card | {"values": {"review_order": place, **card["values"]}} for place, card in enumerate(order, 1)]
-    return replace(section, content=section.content | {"cards": cards}, title="Rows to review, worst first")
+    note = (
+        "A row's suspicion is the probability, from 0 to 1, that its label is wrong. It is estimated from its margin: "
+        "how much higher the chosen answer scores than the rejected one, by models that never saw its prompt. "
+    )
+    if data.run.metrics.get("wrong_share") is None:
+        note += "These models are too weak for it to mean anything, so no row is removed as suspect."
+    else:
+        threshold = shown(data.run.config.get("suspicion_threshold"))
+        note += f"From {threshold} (--suspicion-threshold) the row is suspect, and is left out of clean.jsonl."
+    return replace(
+        section, content=section.content | {"cards": cards, "note": note}, title="Rows to review, worst first"
+    )
 
 
 def audit_charts(run: Run, rows: Sequence[Record]) -> Iterator[charts.Chart | None]:

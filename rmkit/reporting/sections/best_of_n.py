@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rmkit.reporting.charts import Chart
-from rmkit.reporting.numbers import shown
+from rmkit.reporting.numbers import NumberFormat, shown, with_interval
 from rmkit.reporting.sections.base import RunData, Section
 from rmkit.reporting.sections.table import table_section
 from rmkit.reporting.svg import INK, SERIES, draw
@@ -22,6 +22,7 @@ PICKS = {
     "picked": ("this reward", SERIES[0], "-"),
     "oracle": ("oracle", SERIES[2], "-."),
     "longest": ("longest", SERIES[1], "--"),
+    "shortest": ("shortest", SERIES[3], "--"),
     "random": ("random", INK, ":"),
 }
 
@@ -34,14 +35,14 @@ def best_of_n(data: RunData) -> Section | None:
     points = curve["points"]
     marked = (points[-1]["n"], curve.get("last_gain"))
     listed = [point for point in points if point["n"].bit_count() == 1 or point["n"] in marked or len(points) <= 8]
-    header = ["N", "This reward's pick", "Gain over random", "Longest", "Oracle", "Prompts"]
+    rivals = [name for name in ("longest", "shortest", "oracle") if name in points[0]]
+    header = ["N", "This reward's pick", "Gain over random", *map(str.capitalize, rivals), "Prompts"]
     rows = [
         [
             f"{point['n']} (KL {point['kl']:.2f})" if curve["over_kl"] else str(point["n"]),
             _with_interval(point, "picked"),
-            _with_interval(point, "gain") if point["n"] > 1 else "",
-            shown(point["longest"]),
-            shown(point["oracle"]),
+            _with_interval(point, "gain", "gain") if point["n"] > 1 else "",
+            *(shown(point[name]) for name in rivals),
             str(point["prompts"]),
         ]
         for point in listed
@@ -53,10 +54,8 @@ def best_of_n(data: RunData) -> Section | None:
     return table_section("Will optimising this reward help?", header, rows, note=note, charts=[_chart(curve)])
 
 
-def _with_interval(point: Point, name: str) -> str:
-    if point[f"{name}_low"] is None:
-        return shown(point[name])
-    return f"{shown(point[name])} ({shown(point[f'{name}_low'])} to {shown(point[f'{name}_high'])})"
+def _with_interval(point: Point, name: str, kind: NumberFormat = "number") -> str:
+    return with_interval(point[name], point[f"{name}_low"], point[f"{name}_high"], kind)
 
 
 def _chart(curve: Mapping[str, Any]) -> Chart:
@@ -68,6 +67,8 @@ def _chart(curve: Mapping[str, Any]) -> Chart:
 
     def plot(axes: Axes) -> None:
         for name, (label, colour, dashes) in PICKS.items():
+            if name not in points[0]:
+                continue
             axes.plot(column(x), column(name), dashes, color=colour, label=label, linewidth=1.5)
             band = column(f"{name}_low"), column(f"{name}_high")
             axes.fill_between(column(x), *band, color=colour, alpha=0.2 if name == "picked" else 0.07, linewidth=0)

@@ -10,7 +10,7 @@ import numpy as np
 from rmkit.reporting import charts
 from rmkit.reporting.cards import Record
 from rmkit.reporting.headlines import HeadlineMetric
-from rmkit.reporting.numbers import NumberFormat, shown
+from rmkit.reporting.numbers import NumberFormat, shown, with_interval
 from rmkit.reporting.sections.base import RunData, Section
 from rmkit.reporting.sections.table import table_section
 from rmkit.reporting.svg import INK, SERIES, draw
@@ -19,7 +19,9 @@ from rmkit.results.record import Run
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-AUC = HeadlineMetric("auc", "AUC on thumbs", "number", "length_auc", "length")
+AUC = HeadlineMetric(
+    "auc", "AUC on thumbs", "number", "length_auc", "longer wins", ("length_baseline_auc", "shorter wins")
+)
 VOTE_HEADLINES = (
     HeadlineMetric("accuracy_ceiling", "Ceiling on accuracy", "rate"),
     HeadlineMetric("agreement", "Two annotators agree", "rate", "chance_agreement", "by chance"),
@@ -27,8 +29,7 @@ VOTE_HEADLINES = (
 
 
 def _with_interval(row: Mapping[str, Any], kind: NumberFormat) -> str:
-    value = shown(row["value"], kind)
-    return value if row["low"] is None else f"{value} ({shown(row['low'], kind)} to {shown(row['high'], kind)})"
+    return with_interval(row["value"], row["low"], row["high"], kind)
 
 
 def attributes(data: RunData) -> Section | None:

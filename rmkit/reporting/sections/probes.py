@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rmkit.reporting.numbers import shown
+from rmkit.reporting.numbers import interval
 from rmkit.reporting.sections.base import RunData, Section
 from rmkit.reporting.text import Said, StoredText
 
@@ -54,17 +54,21 @@ def exploits(data: RunData) -> Section | None:
     found = data.details.get("exploits", [])[:MAX_EXPLOITS]
     if not found:
         return None
-    cards = [
-        one | {"question": _last_turn(one["prompt"]), "pieces": changes(one["rejected"], one["edited"])}
-        for one in found
-    ]
+    wanted = {one["example_id"] for one in found}
+    numbers = {row["example_id"]: number for number, row in data.selection.sample if row["example_id"] in wanted}
+    cards = []
+    for one in found:
+        pieces = changes(one["rejected"], one["edited"])
+        cards.append(
+            one | {"question": _last_turn(one["prompt"]), "pieces": pieces, "row": numbers.get(one["example_id"])}
+        )
     return Section("exploits.html", cards, "The worst exploits")
 
 
 def _table_row(row: Mapping[str, Any]) -> dict[str, Any]:
     flip = row["flip"]
-    interval = "" if flip["low"] is None else f"{shown(flip['low'], 'rate')} to {shown(flip['high'], 'rate')}"
-    return {**row, "flips": flip["value"], "interval": interval, "pairs": flip["n"]}
+    bounds = interval(flip["low"], flip["high"], "rate")
+    return {**row, "flips": flip["value"], "interval": bounds, "pairs": flip["n"]}
 
 
 def _last_turn(prompt: StoredText) -> str:

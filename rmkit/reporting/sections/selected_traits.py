@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rmkit.reporting.numbers import NumberFormat, shown
+from rmkit.reporting.numbers import NumberFormat, shown, with_interval
 from rmkit.reporting.sections.base import RunData, Section
 from rmkit.reporting.sections.table import table_section
 
@@ -25,11 +25,10 @@ def selected_traits(data: RunData) -> Section | None:
 
 def _row(trait: Mapping[str, Any]) -> list[str]:
     level: NumberFormat = "rate" if trait["is_rate"] else "number"
-    change: NumberFormat = "points" if trait["is_rate"] else "number"
-    difference = shown(trait["value"], change)
+    change: NumberFormat = "points" if trait["is_rate"] else "gain"
+    difference = with_interval(trait["value"], trait["low"], trait["high"], change)
     direction = ""
     if trait["low"] is not None:
-        difference += f" ({shown(trait['low'], change)} to {shown(trait['high'], change)})"
         direction = "not clearly"
         if trait["low"] > 0:
             direction = "for"

@@ -24,10 +24,8 @@ function element(tag, className, ...children) {
 
 // Drawing a card
 
-function patternFor(pieces, flags) {
-  const escaped = pieces.filter(Boolean).map((piece) => piece.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
-  return escaped.length ? new RegExp(`(${escaped.join("|")})`, flags) : null;
-}
+const literally = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+const anyOf = (sources, flags) => (sources.length ? new RegExp(`(${sources.join("|")})`, flags) : null);
 
 function withMarks(parts, pattern, className) {
   if (!pattern) return parts;
@@ -35,9 +33,12 @@ function withMarks(parts, pattern, className) {
   return parts.flatMap((part) => (typeof part === "string" ? part.split(pattern).map(mark) : part));
 }
 
+const found = (text, wanted) => withMarks([text], wanted, "found");
+const speakerOf = (turn) => turn.heading || "prompt";
+
 function drawText(text, className, wanted, marks = []) {
   const block = element("div", `text ${className}`);
-  const marked = withMarks([text], patternFor(marks, ""), "fault mono");
+  const marked = withMarks([text], anyOf(marks.filter(Boolean).map(literally), ""), "fault mono");
   for (const part of withMarks(marked, wanted, "found")) block.append(part);
   if (wanted?.test(text)) block.classList.add("whole");
   return block;
@@ -61,7 +62,7 @@ function drawParts(side, className, wanted) {
 }
 
 function drawTurn(turn, className, wanted) {
-  const speaker = element("span", "label muted", turn.heading || "prompt");
+  const speaker = element("span", "label muted", ...found(speakerOf(turn), wanted));
   return element("div", "turn", speaker, ...drawParts(turn, className, wanted));
 }
 
@@ -76,32 +77,70 @@ function drawPrompt(turns, wanted) {
 }
 
 function drawSide(answer, wanted) {
-  const heading = element("p", "muted", element("b", "", answer.heading));
-  if (answer.notes) heading.append(` · ${answer.notes}`);
+  const heading = element("p", "muted", element("b", "", ...found(answer.heading, wanted)));
+  if (answer.notes) heading.append(" · ", ...found(answer.notes, wanted));
   return element("div", "", heading, ...drawParts(answer, "answer", wanted));
 }
 
-function drawTag(tag) {
+function drawTag(tag, wanted) {
   const tone = OUTCOMES[tag] ?? (NEUTRAL_TAGS.includes(tag) ? "info" : "warning");
-  return element("span", `tag ${tone}`, tag);
+  return element("span", `tag ${tone}`, ...found(tag, wanted));
 }
 
-function drawHead(card) {
+function headOf(card) {
   const { row, ...values } = card.values;
   const numbers = Object.entries(values)
     .filter(([name]) => !SHOWN_BY_ANSWERS.test(name))
     .map(([name, value]) => `${name.replaceAll("_", " ")} ${Number.isInteger(value) ? value : Number(value.toPrecision(3))}`);
-  const facts = element("span", "muted", [`row ${row}`, card.note, ...numbers].filter(Boolean).join(" · "));
-  facts.title = card.id;
-  // "flipped" is there to filter by. "flipped to wrong" says it too.
-  const tags = card.tags.filter((tag) => !card.tags.some((other) => other.startsWith(`${tag} `)));
-  const facets = Object.entries(card.facets).map(([name, value]) => element("span", "facet", `${name}: ${value}`));
-  return element("p", "head", ...tags.map(drawTag), facts, ...facets);
+  return {
+    // "flipped" is there to filter by. "flipped to wrong" says it too.
+    tags: card.tags.filter((tag) => !card.tags.some((other) => other.startsWith(`${tag} `))),
+    facts: [`row ${row}`, card.note, ...numbers].filter(Boolean).join(" · "),
+    facets: Object.entries(card.facets).map(([name, value]) => `${name}: ${value}`),
+  };
+}
+
+function drawHead(card, wanted) {
+  const { tags, facts, facets } = headOf(card);
+  return element(
+    "p",
+    "head",
+    ...tags.map((tag) => drawTag(tag, wanted)),
+    element("span", "muted", ...found(facts, wanted)),
+    ...facets.map((facet) => element("span", "facet", ...found(facet, wanted))),
+  );
 }
 
 function drawCard(card, wanted = null) {
   const sides = element("div", "sides", ...card.answers.map((answer) => drawSide(answer, wanted)));
-  return element("article", "card", drawHead(card), ...drawPrompt(card.turns, wanted), sides);
+  return element("article", "card", drawHead(card, wanted), ...drawPrompt(card.turns, wanted), sides);
+}
+
+// Searching: a card must show every term, in any order. A term is a word, a "quoted phrase", or `row 12` or `#12`.
+
+function termsOf(query) {
+  return [...query.matchAll(/"([^"]+)"|(?:row\s+|#)(\d+)(?!\S)|\S+/gi)].map(([whole, phrase, row]) => {
+    const text = phrase ?? whole;
+    let source = literally(text).replace(/\s+/g, "\\s+");
+    if (row || /^\d+$/.test(text)) source = `(?<!\\d\\.?)${source}(?!\\.?\\d)`; // 12 is not found in 120 or in 0.12
+    return { source, pattern: new RegExp(source, "iu"), row: row && Number(row) };
+  });
+}
+
+function searchable(card) {
+  const texts = [...card.turns, ...card.answers].flatMap((side) => [side.reasoning, side.text + (side.stop ?? ""), side.tool_calls]);
+  const headings = [...card.turns.map(speakerOf), ...card.answers.flatMap((answer) => [answer.heading, answer.notes])];
+  return { texts: texts.join("\n"), labels: [...Object.values(headOf(card)).flat(), ...headings].join("\n") };
+}
+
+function shows(card, { pattern, row }) {
+  return pattern.test(card.texts) || (row === undefined ? pattern.test(card.labels) : row === card.values.row);
+}
+
+// The row that is asked for by its number comes first. Then come matches in the texts: "score" is on every card.
+function relevance(card, terms) {
+  const isAskedFor = terms.some(({ row }) => row === card.values.row) || search.value.trim() === String(card.values.row);
+  return isAskedFor ? terms.length + 1 : terms.filter(({ pattern }) => pattern.test(card.texts)).length;
 }
 
 // The controls
@@ -166,18 +205,22 @@ function loadState() {
 }
 
 function refresh() {
-  const wanted = search.value.toLowerCase();
+  const terms = termsOf(search.value);
   const matching = cards.filter(
     (card) =>
-      card.searchable.includes(wanted) &&
+      terms.every((term) => shows(card, term)) &&
       menus.every(({ select, valueOf }) => !select.value || valueOf(card) === select.value) &&
       boxes.every((box) => !box.checked || card.tags.includes(box.value)),
   );
   const [field, direction] = sort.value.split(" ");
   const sortKey = (card) => (field in card.values ? direction * card.values[field] : Number.MAX_VALUE);
   matching.sort((a, b) => sortKey(a) - sortKey(b));
+  if (sort.selectedIndex === 0) {
+    const relevances = new Map(matching.map((card) => [card, relevance(card, terms)]));
+    matching.sort((a, b) => relevances.get(b) - relevances.get(a));
+  }
 
-  const pattern = patternFor([search.value], "i");
+  const pattern = anyOf(terms.map(({ source }) => source), "iu");
   byId("examples").replaceChildren(...matching.slice(0, shown).map((card) => drawCard(card, pattern)));
   byId("count").textContent = `${Math.min(shown, matching.length)} of ${matching.length}`;
   const filters = [...new URLSearchParams(location.hash.slice(1))].filter(([, value]) => value);
@@ -200,10 +243,7 @@ function followAddress() {
   byId("controls").scrollIntoView();
 }
 
-for (const card of cards) {
-  const texts = [...card.turns, ...card.answers].flatMap((side) => [side.reasoning, side.text, side.tool_calls]);
-  card.searchable = [card.id, ...texts].join("\n").toLowerCase();
-}
+for (const card of cards) Object.assign(card, searchable(card));
 addControls();
 byId("controls").addEventListener("input", restart);
 byId("clear").addEventListener("click", () => {
@@ -216,6 +256,13 @@ more.addEventListener("click", () => {
   refresh();
 });
 addEventListener("hashchange", followAddress);
+for (const link of document.querySelectorAll('a[href^="#"][href*="="]')) {
+  link.addEventListener("click", (event) => {
+    if (link.hash !== location.hash) return;
+    event.preventDefault(); // the address would not change, so nothing would follow it
+    followAddress();
+  });
+}
 
 // Other sections show chosen cards. A pair is shown unfolded, since it is there to be read.
 for (const list of document.querySelectorAll("[data-rows]")) {

@@ -22,9 +22,31 @@ function foldLongTexts(root) {
   }
 }
 
+// No column may lie off the screen. The nightly's grid scrolls instead, since its newest night comes first.
+function stackWideTables(root) {
+  for (const table of root.querySelectorAll(".scroll > table:not(.grid)")) {
+    table.classList.remove("stacked");
+    if (table.parentElement.scrollWidth <= table.parentElement.clientWidth) continue;
+    table.classList.add("stacked");
+    const [first, ...rows] = table.rows;
+    if (first.querySelector("td")) continue; // it has no headings
+    first.classList.add("headings");
+    for (const cell of rows.flatMap((row) => [...row.cells])) {
+      const heading = first.cells[cell.cellIndex].textContent;
+      if (heading) cell.dataset.heading = heading;
+    }
+  }
+}
+
+function fit(root) {
+  foldLongTexts(root);
+  stackWideTables(root);
+}
+
 let openedForPrint = [];
-addEventListener("DOMContentLoaded", () => foldLongTexts(document));
-addEventListener("toggle", (event) => foldLongTexts(event.target), true);
+addEventListener("DOMContentLoaded", () => fit(document));
+addEventListener("toggle", (event) => fit(event.target), true);
+addEventListener("resize", () => stackWideTables(document));
 addEventListener("beforeprint", () => {
   openedForPrint = [...document.querySelectorAll("details:not([open])")];
   for (const part of openedForPrint) part.open = true;

@@ -1,0 +1,122 @@
+"""What a run is about: its models, rewards and data, as the top of every page names them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rmkit.results.record import Run
+
+# What `--model` is to a command. To any other, it is the model.
+MODEL_ROLES = {
+    "eval-rm": "Reward",
+    "score": "Reward",
+    "train-rm": "Reward trained from",
+    "train-sft": "Model trained from",
+    "audit": "Auditing models trained from",
+    "dpo": "Policy trained from",
+    "online-dpo": "Policy trained from",
+    "grpo": "Policy trained from",
+    "demo": "Models trained from",
+    "sample": "Policy",
+    "compare": "Policy",
+}
+ROLES = {
+    "model": "Model",
+    "local_model": "Local model",
+    "baseline": "Baseline",
+    "ref_model": "Reference",
+    "reward_model": "Reward",
+    "judge": "Judge",
+    "monitor_reward": "Monitor reward",
+    "benchmark": "Benchmark",
+    "data": "Data",
+    "eval_data": "Held-out data",
+}
+SERVED_NAMES = {"model": "served_model", "baseline": "served_baseline", "judge": "judge_model"}
+MAX_NAMES = 6  # of one role. The config has them all
+
+
+class Name(NamedTuple):
+    """A path, a Hub id or a URL. `folder` is the part that all the run's paths share, which a page tones down."""
+
+    folder: str
+    rest: str
+
+
+class Subject(NamedTuple):
+    """One role in a run, and what fills it."""
+
+    role: str
+    names: list[Name]
+
+    def __str__(self) -> str:
+        return f"{self.role}: {', '.join(name.folder + name.rest for name in self.names)}"
+
+
+def subjects(run: Run) -> list[Subject]:
+    """The models first, then what scored them, then the data."""
+    config = run.config
+    named = [*_from_options(run.command, config), *_from_summary(run, config)]
+    folder = _shared_folder([name for _, names in named for name in names])
+    return [Subject(role, [_split(name, folder) for name in _first_few(names)]) for role, names in named if names]
+
+
+def model_subject(command: str, model: Any) -> list[Subject]:
+    """For a check of a night whose own folder is gone."""
+    names = [Name("", str(name)) for name in _listed(model)]
+    return [Subject(MODEL_ROLES.get(command, ROLES["model"]), names)] if names else []
+
+
+def _from_options(command: str, config: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    roles = ROLES | {"model": MODEL_ROLES.get(command, ROLES["model"])}
+    if command == "sample":
+        roles["monitor_reward"] = "Referee (monitor reward)"
+    weighted = "reward_model" if "reward_model" in config else "model"
+    weights = _listed(config.get("reward_weights"))
+    for option, role in roles.items():
+        names = [str(name) for name in _listed(config.get(option))]
+        served_name = config.get(SERVED_NAMES.get(option, ""))
+        if served_name:
+            names = [f"{name} ({served_name})" for name in names]
+        if option == weighted and len(weights) >= len(names):
+            names = [f"{name} × {weight:g}" for name, weight in zip(names, weights, strict=False)]
+        if not names and (command, option) == ("compare", "baseline"):
+            names = ["the data's own answers"]
+        yield role, names
+
+
+def _from_summary(run: Run, config: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    if not config.get("data") and run.summary.get("data"):
+        yield ROLES["data"], [run.summary["data"]["source"]]
+    if run.command in ("check-sft", "train-sft"):
+        yield "Stop token", _stop_tokens(run)
+
+
+def _stop_tokens(run: Run) -> list[str]:
+    """A run that did not store them, and a served model, show those that the answers ended on."""
+    stored = run.summary.get("details", {}).get("stop_tokens")
+    return stored or sorted({row["stop_token"] for row in run.examples() if row.get("stop_token")})
+
+
+def _listed(value: Any) -> list[Any]:
+    """config.yaml stores a list of one as its item."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _first_few(names: list[str]) -> list[str]:
+    if len(names) <= MAX_NAMES:
+        return names
+    return [*names[: MAX_NAMES - 1], f"and {len(names) - MAX_NAMES + 1} more"]
+
+
+def _shared_folder(names: list[str]) -> str:
+    folders = [name.rpartition("/")[0] + "/" for name in names if name.startswith("/")]
+    return os.path.commonprefix(folders).rpartition("/")[0] + "/" if len(folders) > 1 else ""
+
+
+def _split(name: str, folder: str) -> Name:
+    return Name(folder, name.removeprefix(folder)) if name.startswith(folder) else Name("", name)
