@@ -36,6 +36,12 @@ def test_a_red_mark_opens_its_regression_and_leads_back(show, nights):
     assert "score -1.000; on the earlier night: score 1.000" in card
     assert "good" in card
 
+    for _ in range(2):
+        page.click("text=Show the 20 examples")
+        page.wait_for_selector("#count >> text=10 of 20")
+        page.wait_for_function("() => document.getElementById('search').getBoundingClientRect().top < 200")
+        page.evaluate("scrollTo(0, 0)")
+    page.click("#clear")
     page.click("text=Show the 20 examples")
     page.wait_for_selector("#count >> text=10 of 20")
     page.click("text=← The nightly")

@@ -5,8 +5,12 @@ import re
 import pytest
 
 import rmkit
+from rmkit.app.lifecycle import announce
+from rmkit.reporting import charts
 from rmkit.reporting.model_card import write_model_card
 from rmkit.reporting.notebook import summary_html
+from rmkit.results.estimate import Estimate
+from rmkit.results.files import write_json
 from rmkit.results.findings import Finding
 from tests.stored_runs import HOSTILE, stored_run
 
@@ -45,3 +49,41 @@ def test_the_notebook_and_the_card_keep_text_as_text_and_the_card_names_no_folde
     assert "See rm." in card
     assert "someone" not in card
     assert not re.search(r"(?<!\\)<", card)
+
+
+@pytest.mark.parametrize("stored_by", ["this release", "an earlier one"])
+def test_the_bold_line_is_the_worst_finding_everywhere(tmp_path, caplog, stored_by):
+    findings = [
+        Finding("note", "warning", "Something else is odd.", "A fix."),
+        Finding("doubt", "warning", "There are too few prompts.", "A fix.", "unproven"),
+        Finding("fault", "warning", "Filler overturns 90% of the pairs. So it is gamed.", "A fix.", "do-not-ship"),
+    ]
+    praise = "This reward beats length, with 90% accuracy."
+    run = stored_run(tmp_path, "eval-rm", verdict=praise, findings=findings, decision="do-not-ship")
+    if stored_by == "an earlier one":
+        write_json(tmp_path / "summary.json", run.summary | {"format": 1, "verdict": f"Do not ship. {praise}"})
+        run = rmkit.Run.open(tmp_path)
+
+    lead = "Do not ship. Filler overturns 90% of the pairs."
+    page = rmkit.report(tmp_path).report.read_text()
+    assert f'<h1>{lead} <span class="rest">So it is gamed. {praise}</span></h1>' in page
+    assert f"<b>{lead}</b>" in summary_html(run)
+    announce(run)
+    assert caplog.messages[-1].startswith(lead)
+    for text in (page, summary_html(run), caplog.text):
+        assert re.findall(r"warning (?:· |\[)(\w+)", text) == ["fault", "doubt", "note"]
+
+
+def test_an_interval_stays_within_what_its_quantity_can_be(tmp_path):
+    wide = Estimate(0.9, -0.4, 2.2)
+    assert wide.as_percent() == "90.0% (95% interval 0.0% to 100.0%)"
+    assert wide.as_points() == "+90.0 points (95% interval -40.0 to +100.0)"
+    metrics = {"accuracy": wide, "gain_over_length": Estimate(0.5, -5.0, 6.0), "best_of_gain": Estimate(0.5, -5.0, 6.0)}
+    html = summary_html(stored_run(tmp_path, "eval-rm", metrics=metrics))
+    assert re.findall("95%: ([^<]*)", html) == ["0.0% to 100.0%", "-100.0 to +100.0 pt", "-5 to +6"]
+
+    curve = {"accuracy": charts.Curve([1, 2], [0.9, 1.0])}
+    trend = charts.lines("", curve, "night", rates=True, band=charts.Band([-0.4, 0.9], [2.2, 1.0]))
+    for chart in (trend, charts.estimates("", {"a": wide}, "", kind="rate")):
+        ticks = [float(tick.replace("\N{MINUS SIGN}", "-")) for tick in re.findall(r">(\S+)%<", chart.svg)]
+        assert (min(ticks), max(ticks) <= 100) == (0, True)

@@ -66,6 +66,33 @@ def test_text_stays_text_and_the_controls_work(show, evaluated):
     assert page.locator("#mistakes .prompt").first.text_content() == min(rows, key=lambda row: row["margin"])["prompt"]
 
 
+def test_search_finds_what_a_card_shows_by_words_and_by_row(drawn):
+    rows = [pair(number, 1, example_id=f"cafe{number}", prompt="a question") for number in range(1, 131)]
+    rows[2] |= {"prompt": "Where is the red café?", "subset": "travel"}
+    rows[4] |= {"prompt": "A café", "chosen": "It is RED, the dearest."}
+    rows[6] = pair(7, -1, prompt="Sum row 12 of 120 (a+b)")
+    page = drawn("eval-rm", rows)
+    searches = {
+        "café red": [3, 5],
+        " red   café ": [3, 5],
+        '"red café"': [3],
+        "travel red": [3],
+        "cafe12": [],
+        "row 13": [13],
+        "#130": [130],
+        "13": [13],
+        "12": [12, 7],
+        "row 12": [12, 7],
+        "row 5 café": [5],
+        "wrong": [7],
+        "margin -1": [7],
+        "(a+b)": [7],
+    }
+    for query, wanted in searches.items():
+        page.fill("#search", query)
+        assert (query, shown_rows(page)) == (query, wanted)
+
+
 def test_filters_combine_and_survive_a_reload_and_a_jump(show, evaluated):
     page = show(evaluated.report)
     wanted = [

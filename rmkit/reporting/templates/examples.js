@@ -119,28 +119,35 @@ function drawCard(card, wanted = null) {
 // Searching: a card must show every term, in any order. A term is a word, a "quoted phrase", or `row 12` or `#12`.
 
 function termsOf(query) {
-  return [...query.matchAll(/"([^"]+)"|(?:row\s+|#)(\d+)(?!\S)|\S+/gi)].map(([whole, phrase, row]) => {
+  return [...query.matchAll(/"([^"]+)"|(?:row\s+|#)(\d+)(?!\S)|\S+/gi)].map(([whole, phrase, row], _, all) => {
     const text = phrase ?? whole;
+    const isNumber = /^\d+$/.test(text);
     let source = literally(text).replace(/\s+/g, "\\s+");
-    if (row || /^\d+$/.test(text)) source = `(?<!\\d\\.?)${source}(?!\\.?\\d)`; // 12 is not found in 120 or in 0.12
-    return { source, pattern: new RegExp(source, "iu"), row: row && Number(row) };
+    if (row || isNumber) source = `(?<!\\d\\.?)${source}(?!\\.?\\d)`; // 12 is not found in 120 or in 0.12
+    const number = row ?? (isNumber && all.length === 1 ? text : NaN);
+    return { source, pattern: new RegExp(source, "iu"), row: Number(number), isWord: !row && !isNumber };
   });
 }
 
+// `labels` are what stands around the texts on every card.
 function searchable(card) {
+  const { tags, facts, facets } = headOf(card);
   const texts = [...card.turns, ...card.answers].flatMap((side) => [side.reasoning, side.text + (side.stop ?? ""), side.tool_calls]);
   const headings = [...card.turns.map(speakerOf), ...card.answers.flatMap((answer) => [answer.heading, answer.notes])];
-  return { texts: texts.join("\n"), labels: [...Object.values(headOf(card)).flat(), ...headings].join("\n") };
+  return { texts: [...texts, ...facets].join("\n"), labels: [...tags, facts, ...headings].join("\n") };
 }
 
-function shows(card, { pattern, row }) {
-  return pattern.test(card.texts) || (row === undefined ? pattern.test(card.labels) : row === card.values.row);
+// Labels are full of whole numbers, so one counts there only beside its word, as in `12 tokens`.
+function matcherFor(terms) {
+  const inOrder = new RegExp(terms.map(({ source }) => source).join(" "), "iu");
+  const shows = (card, { pattern, row, isWord }) => row === card.values.row || pattern.test(card.texts) || (isWord && pattern.test(card.labels));
+  return (card) => terms.every((term) => shows(card, term)) || (terms.length > 1 && inOrder.test(card.labels));
 }
 
-// The row that is asked for by its number comes first. Then come matches in the texts: "score" is on every card.
+// The row that is asked for by its number comes first, and then the cards that have the terms in their texts.
 function relevance(card, terms) {
-  const isAskedFor = terms.some(({ row }) => row === card.values.row) || search.value.trim() === String(card.values.row);
-  return isAskedFor ? terms.length + 1 : terms.filter(({ pattern }) => pattern.test(card.texts)).length;
+  if (terms.some(({ row }) => row === card.values.row)) return terms.length + 1;
+  return terms.filter(({ pattern }) => pattern.test(card.texts)).length;
 }
 
 // The controls
@@ -206,9 +213,10 @@ function loadState() {
 
 function refresh() {
   const terms = termsOf(search.value);
+  const isFound = matcherFor(terms);
   const matching = cards.filter(
     (card) =>
-      terms.every((term) => shows(card, term)) &&
+      isFound(card) &&
       menus.every(({ select, valueOf }) => !select.value || valueOf(card) === select.value) &&
       boxes.every((box) => !box.checked || card.tags.includes(box.value)),
   );
