@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rmkit.app.claiming import new_default_folder
 from rmkit.console import log
 from rmkit.errors import InputError
 from rmkit.options.base import as_list
@@ -14,7 +15,6 @@ from rmkit.reporting.comparison import distinct_names, write_comparison
 from rmkit.reporting.history import write_nightly_page
 from rmkit.reporting.notebook import comparison_html
 from rmkit.reporting.page import write_report
-from rmkit.results.folder import dated_folder
 from rmkit.results.ranking import RunComparison
 from rmkit.results.record import Run
 from rmkit.results.safety import check_page_destination
@@ -54,7 +54,7 @@ def _page(runs: Sequence[Run], out: str | Path | None) -> Path:
         return path if path.name.endswith(".html") else path / "report.html"
     if len(runs) == 1:
         return runs[0].report
-    return dated_folder(Path("reports"), "comparison_") / "report.html"
+    return new_default_folder("comparison") / "report.html"
 
 
 def _compare(runs: Sequence[Run], page: Path) -> RunComparison:

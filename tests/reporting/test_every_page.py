@@ -37,7 +37,7 @@ def project(world, tmp_path_factory):
     online = training | {"reward_model": length, "monitor_reward": short, "max_new_tokens": 4, "preflight": False}
     answering = {"model": world.chat, "data": test, "max_new_tokens": 4}
     options = {
-        "inspect": {"data": test},
+        "inspect": {"model": world.chat, "data": test},
         "train-rm": training | {"probe_samples": 2, "search_samples": 0},
         "eval-rm": {"model": world.reward("good"), "baseline": length, "data": test},
         "score": {"model": length, "data": test},
