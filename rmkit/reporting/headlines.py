@@ -36,6 +36,10 @@ SHORTER_WINS = ("shorter_wins", "shorter wins")
 LEVELS: dict[NumberFormat, NumberFormat] = {"points": "rate", "gain": "number"}  # what a gain stands beside
 ROWS = HeadlineMetric("n", "Rows", "number", "n_clusters", "independent clusters")
 WIN_RATE = HeadlineMetric("win_rate", "Win rate", "rate", "lc_win_rate", "at equal length")
+NEW_PROMPTS = (
+    HeadlineMetric("held_out_win_rate", "Win rate on new prompts", "rate"),
+    HeadlineMetric("prompt_overlap", "Prompts that were trained on", "rate"),
+)
 REFERENCE_GAIN = HeadlineMetric("reference_gain", "ROUGE-L gained on the data's answers", "gain")
 REWARD_GAIN = HeadlineMetric("reward_gain", "Reward gained, on the same prompts", "gain")
 POSITION_BIAS = HeadlineMetric("position_bias", "Verdicts that followed the order", "rate")

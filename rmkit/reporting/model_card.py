@@ -9,9 +9,10 @@ import yaml
 
 from rmkit.reporting.layouts import headlines_of
 from rmkit.reporting.outcome import first_line
-from rmkit.reporting.usage import usage_code
+from rmkit.reporting.subjects import probe_notes, shapers
+from rmkit.reporting.usage import read_json, usage_code
 from rmkit.results.decision import LABELS, Decision
-from rmkit.results.dependencies import ADAPTER_CONFIG
+from rmkit.results.dependencies import ADAPTER_CONFIG, RECORD
 from rmkit.results.files import replacing
 from rmkit.results.record import Run
 
@@ -66,6 +67,16 @@ def _method(run: Run) -> list[str]:
     return ["## Method", "", f"`rmkit {run.command}` for {run.metrics.get('steps')} steps, with {settings}."]
 
 
+def _origins(folder: Path) -> list[str]:
+    """What follows the model wherever it is used."""
+    record = read_json(folder / RECORD)
+    lines = [f"- {_public_text(note[0].upper() + note[1:])}." for note in probe_notes(record)]
+    rewards = shapers(record)
+    if rewards:
+        lines.append(f"- {_public_text('Shaped by: ' + ', '.join(rewards))}. None of these can certify it.")
+    return lines
+
+
 def _decision(verdict: str, decision: Decision | None) -> list[str]:
     if decision is None:
         return [_public_text(verdict)]
@@ -98,6 +109,7 @@ def write_model_card(folder: Path, run: Run, verdict: str, decision: Decision | 
         _front_matter(folder, run, base),
         [f"# {METHODS[run.command]}, from `{base}`"],
         _decision(verdict, decision or run.decision),
+        _origins(folder),
         _data(run),
         _method(run),
         _results(run),

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rmkit.results.decision import LABELS, SHIP
+from rmkit.results.lineage import LINEAGE, Lineage, Shaper
 from rmkit.results.record import Run
 
 # What `--model` is to a command. To any other, it is the model.
@@ -35,7 +37,14 @@ ROLES = {
     "eval_data": "Held-out data",
 }
 SERVED_NAMES = {"model": "served_model", "baseline": "served_baseline", "judge": "judge_model"}
-MAX_NAMES = 6  # of one role. The config has them all
+USES = {
+    "trained_against": "trained against",
+    "selected_by": "chose the checkpoint",
+    "picked": "ranked the data",
+    "sampled": "shaped the policy that wrote the data",
+    "started_from": "was trained further",
+}
+MAX_NAMES = 6  # of one role. config.yaml and summary.json have them all
 
 
 class Name(NamedTuple):
@@ -92,6 +101,29 @@ def _from_summary(run: Run, config: Mapping[str, Any]) -> Iterator[tuple[str, li
         yield ROLES["data"], [run.summary["data"]["source"]]
     if run.command in ("check-sft", "train-sft"):
         yield "Stop token", _stop_tokens(run)
+    yield "Shaped by", shapers(run.summary)
+
+
+def shapers(record: Mapping[str, Any]) -> list[str]:
+    """The lineage of a summary.json or an rmkit.json, in words."""
+    lineage = Lineage.model_validate(record.get(LINEAGE) or {})
+    described = [_described(reward) for reward in lineage.rewards if reward.use in USES]
+    if lineage.incomplete:
+        described.append("perhaps others, whose record is lost")
+    return list(dict.fromkeys(described))
+
+
+def _described(reward: Shaper) -> str:
+    notes = [f"shaped {reward.through}" if reward.through else USES[reward.use]]
+    if reward.decision and reward.decision != SHIP:
+        notes.append(f"its decision is {LABELS[reward.decision].lower()}")
+    return f"{reward.name} ({'; '.join([*notes, *probe_notes(reward.model_dump())])})"
+
+
+def probe_notes(record: Mapping[str, Any]) -> list[str]:
+    """A reward's failed and waived probes, by name."""
+    named = {kind: record.get(f"{kind}_probes") for kind in ("failed", "waived")}
+    return [f"{kind} probes: {', '.join(names)}" for kind, names in named.items() if names]
 
 
 def _stop_tokens(run: Run) -> list[str]:

@@ -10,15 +10,16 @@ from typing import Any
 from rmkit.results.dependencies import ADAPTER_CONFIG, RECORD
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
     return json.loads(file.read_text("utf-8")) if file.is_file() else {}
 
 
 def usage_code(folder: Path, *, scorer: bool) -> list[str]:
     """Lines of Python that use `PATH`, `prompt` and, for a reward model, `answer`."""
-    record = _read_json(folder / RECORD)
-    config = _read_json(folder / "config.json")
-    adapter = _read_json(folder / ADAPTER_CONFIG)
+    record = read_json(folder / RECORD)
+    config = read_json(folder / "config.json")
+    adapter = read_json(folder / ADAPTER_CONFIG)
     rendering = record.get("rendering", {})
     is_seq2seq = bool(config.get("is_encoder_decoder")) or adapter.get("task_type") == "SEQ_2_SEQ_LM"
     if scorer:
@@ -78,7 +79,7 @@ def _needs_eos(folder: Path) -> bool:
     """Whether the tokenizer has an EOS token, and does not close a text by itself."""
     from tokenizers import Tokenizer
 
-    if not _read_json(folder / "tokenizer_config.json").get("eos_token"):
+    if not read_json(folder / "tokenizer_config.json").get("eos_token"):
         return False
     file = folder / "tokenizer.json"
     return not (file.is_file() and Tokenizer.from_file(str(file)).encode("a").special_tokens_mask[-1])

@@ -25,7 +25,7 @@ JUDGING_COMMANDS = (
 SEVERITIES = ("error", "warning", "info")
 
 _FORMAT_WITH_REASONS = 3
-_SHORTEST_REASON = 20  # characters
+_SHORTEST_LEAD = 30  # characters. Without a decision in front, a shorter sentence says too little alone
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s")
 _LABEL = re.compile(r"(Ship|Unproven|Do not ship)[:.] ")
 _PRAISE = re.compile(r"(Improved|Ready|Better|Usable|Good)\b(: )?")
@@ -105,7 +105,7 @@ def _reasons(decision: Decision | None, findings: Iterable[Finding]) -> list[str
 def split_verdict(verdict: str) -> tuple[str, str]:
     """Its first sentence with any decision in front of it, which is what stands in bold, and the rest."""
     label = _LABEL.match(verdict)
-    end = _SENTENCE_END.search(verdict, (label.end() if label else 0) + _SHORTEST_REASON)
+    end = _SENTENCE_END.search(verdict, label.end() if label else _SHORTEST_LEAD)
     if not end:
         return verdict, ""
     return verdict[: end.start()], verdict[end.end() :]
@@ -130,6 +130,8 @@ def stored_verdict(summary: Mapping[str, Any]) -> str:
     decision = stored_decision(summary)
     findings = stored_findings(summary)
     reasons = _reasons(decision, findings)
+    if summary["command"] == "nightly" and decision and decision != SHIP and not (reasons or _LABEL.match(verdict)):
+        return f"{LABELS[decision]}. No check regressed, but not every check is shown to be fit to ship."
     if reasons and not _without_label(verdict).startswith(tuple(reasons)):
         verdict = _without_label(verdict)
     return agreeing_verdict(verdict, None, decision, findings)

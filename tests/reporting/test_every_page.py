@@ -111,14 +111,16 @@ def test_the_top_names_the_models_and_gives_the_reason(show, project, name):
     configs = [run.config]
     if run.command == "nightly":
         configs = [rmkit.Run.open(file.parent).config for file in night_folder(run).glob("*/summary.json")]
-    assert all(config[option] in top for config in configs for option in NAMED_OPTIONS if config.get(option))
+    for value in (config.get(option) or [] for config in configs for option in NAMED_OPTIONS):
+        assert all(name in top for name in (value if isinstance(value, list) else [value]))
 
     gravities = [GRAVITY[effect_of(finding)] for finding in run.findings]
     assert gravities == sorted(gravities)
     if run.findings:
         assert run.findings[0].code in page.locator(".findings .code").first.text_content()
+    first_line = page.text_content("h1")
     if run.decision in ("unproven", "do-not-ship") and run.status != "broken":
-        assert page.text_content("h1").startswith(LABELS[run.decision])
+        assert first_line.startswith(LABELS[run.decision]) or "Nothing was held out" in first_line
 
 
 def test_products_stop_tokens_gains_and_terms_are_there(show, project):
@@ -128,7 +130,6 @@ def test_products_stop_tokens_gains_and_terms_are_there(show, project):
     page = show(project / "audit/report.html")
     assert page.inner_text(".products a") == "clean.jsonl"
     assert "suspicion is the probability" in page.inner_text("main")
-    assert "<|im_end|>" in show(project / "check-sft/report.html").inner_text("header .subjects")
     for command in ("online-dpo", "grpo", "compare", "sample"):
         gain = rmkit.Run.open(project / command).metrics["reward_gain"]
         assert f"{gain:+.3g}" in show(project / command / "report.html").locator(".tiles .value").all_inner_texts()

@@ -15,9 +15,10 @@ from rmkit.evaluation.audit.noise import LabelNoise
 from rmkit.evaluation.audit.repeats import find_repeats, is_grouped
 from rmkit.evaluation.audit.rows import AuditedRow
 from rmkit.evaluation.labels.votes import agreement_groups
+from rmkit.evaluation.reward.measurement import LengthBaseline
 from rmkit.evaluation.reward.rows import ScoredExample
-from rmkit.evaluation.statistics import mean_over, rate_over
-from rmkit.results.decision import SHIP, UNPROVEN, effect_of, worst
+from rmkit.evaluation.statistics import rate_over
+from rmkit.results.decision import LABELS, SHIP, UNPROVEN, effect_of, worst
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings import Finding
 from rmkit.results.findings import audit as codes
@@ -43,8 +44,7 @@ class Evidence:
 
     noise: LabelNoise
     accuracy: Estimate
-    longer_wins: Estimate
-    gain_over_length: Estimate
+    length: LengthBaseline
 
     @classmethod
     def of(cls, scored: Sequence[ScoredExample]) -> Evidence:
@@ -54,8 +54,7 @@ class Evidence:
         return cls(
             LabelNoise.fit(margins, weights),
             rate_over(scored, lambda row: row.correct),
-            rate_over(scored, lambda row: row.longer_wins),
-            mean_over(scored, lambda row: row.correct - row.longer_wins),
+            LengthBaseline.of(scored),
         )
 
     @property
@@ -64,8 +63,8 @@ class Evidence:
         agreement = f"They agree with {self.accuracy.as_percent()} of the labels that they never saw"
         if not _cautious_low(self.accuracy) > LEAST_ACCURACY:
             return f"{agreement}, which is not clearly better than a coin."
-        if not _cautious_low(self.gain_over_length) > 0:
-            length = f"picking the longer answer ({self.longer_wins.value:.1%})"
+        if not _cautious_low(self.length.gain) > 0:
+            length = f"picking the {self.length.rule} answer ({self.length.accuracy.value:.1%})"
             return f"{agreement}, which is not clearly better than {length}."
         share = self.noise.share
         if share.high - share.low > WIDEST_INTERVAL:
@@ -120,7 +119,7 @@ def _margins_by_row(item: ScoredExample) -> Iterator[tuple[int, list[float]]]:
         yield example.row_numbers[0], item.margins
         return
     margins: list[list[float]] = [[] for _ in example.responses]
-    for (better, worse), margin in zip(example.pairs(), item.margins, strict=True):
+    for (better, worse), margin in zip(item.pairs, item.margins, strict=True):
         margins[better].append(margin)
         margins[worse].append(margin)
     yield from zip(example.row_numbers, margins, strict=True)
@@ -165,19 +164,20 @@ def _result(rows: Sequence[AuditedRow], evidence: Evidence, train_command: str) 
         "contradictions": counts["contradiction"],
         "clean_rows": kept,
         "accuracy": evidence.accuracy,
-        "longer_wins": evidence.longer_wins.value,
-        "gain_over_length": evidence.gain_over_length,
+        **evidence.length.metrics(),
     }
     if evidence.weakness:
         opening = "The models are too weak to tell which labels are wrong."
     else:
         opening = f"An estimated {share.as_percent()} of the labels are wrong."
+    findings = list(_findings(evidence, counts, len(rows), train_command))
+    decision = worst(SHIP, *map(effect_of, findings))
+    if evidence.weakness or any(finding.code == codes.SUSPECT_LABELS.code and finding.effect for finding in findings):
+        opening = f"{LABELS[decision]}. {opening}"  # it is the reason
     verdict = (
         f"{opening} clean.jsonl keeps {kept} of {len(rows)} rows; {counts['suspect']} are suspect, "
         f"{counts['duplicate']} duplicate and {counts['contradiction']} contradictory."
     )
-    findings = list(_findings(evidence, counts, len(rows), train_command))
-    decision = worst(SHIP, *map(effect_of, findings))
     return Result(verdict=verdict, metrics=metrics, findings=findings, rows=rows, decision=decision)
 
 

@@ -24,5 +24,6 @@ def baseline_charts(run: Run, rows: Sequence[Record]) -> Iterator[Chart | None]:
 def _side_charts(rows: Sequence[Record], prefixes: Mapping[str, str]) -> Iterator[Chart | None]:
     scores = {side: [deciding_reward(row, prefix) for row in rows] for side, prefix in prefixes.items()}
     lengths = {side: [row[f"{prefix}length"] for row in rows] for side, prefix in prefixes.items()}
-    yield charts.histograms("Held-out scores", scores, "reward, after any penalties", counted="answers")
-    yield charts.histograms("Held-out lengths", lengths, "tokens", counted="answers")
+    which = "Evaluated" if any(row.get("seen_prompt") for row in rows) else "Held-out"
+    yield charts.histograms(f"{which} scores", scores, "reward, after any penalties", counted="answers")
+    yield charts.histograms(f"{which} lengths", lengths, "tokens", counted="answers")

@@ -1,7 +1,15 @@
 """The page of `compare`."""
 
 from rmkit.reporting.figures.policy import baseline_charts
-from rmkit.reporting.headlines import POSITION_BIAS, REFERENCE_GAIN, REWARD_GAIN, ROWS, WIN_RATE, HeadlineMetric
+from rmkit.reporting.headlines import (
+    NEW_PROMPTS,
+    POSITION_BIAS,
+    REFERENCE_GAIN,
+    REWARD_GAIN,
+    ROWS,
+    WIN_RATE,
+    HeadlineMetric,
+)
 from rmkit.reporting.layouts.base import Layout
 from rmkit.reporting.row_kinds.compared import AGAINST_BASELINE
 from rmkit.reporting.sections.about import about
@@ -12,6 +20,7 @@ from rmkit.reporting.sections.signs import signs
 
 HEADLINES = (
     WIN_RATE,
+    *NEW_PROMPTS,
     REWARD_GAIN,
     HeadlineMetric("model/eos_rate", "Stop rate", "rate", "baseline/eos_rate", "baseline"),
     HeadlineMetric("model/length", "Tokens per answer", "number", "baseline/length", "baseline"),

@@ -2,7 +2,15 @@
 
 from rmkit.reporting.figures.overoptimisation import overoptimisation_charts
 from rmkit.reporting.figures.policy import before_and_after_charts
-from rmkit.reporting.headlines import POSITION_BIAS, REFERENCE_GAIN, REWARD_GAIN, ROWS, WIN_RATE, HeadlineMetric
+from rmkit.reporting.headlines import (
+    NEW_PROMPTS,
+    POSITION_BIAS,
+    REFERENCE_GAIN,
+    REWARD_GAIN,
+    ROWS,
+    WIN_RATE,
+    HeadlineMetric,
+)
 from rmkit.reporting.layouts.base import Layout
 from rmkit.reporting.row_kinds.compared import BEFORE_AND_AFTER
 from rmkit.reporting.sections.about import about
@@ -14,6 +22,7 @@ from rmkit.reporting.sections.signs import signs
 
 HEADLINES = (
     WIN_RATE,
+    *NEW_PROMPTS,
     REWARD_GAIN,
     HeadlineMetric("monitor_reward_gain", "Monitor reward gained, on the same prompts", "gain"),
     HeadlineMetric("after/reward", "Reward after", "number", "before/reward", "before"),

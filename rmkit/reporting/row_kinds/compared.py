@@ -23,7 +23,7 @@ def _side(row: Record, heading: str, prefix: str) -> Side:
     elif reward is not None:
         remarks.append(f"reward {shown_score(reward)}")
     if row.get(f"{prefix}monitor_reward") is not None:
-        remarks.append(f"independent reward {shown_score(row[f'{prefix}monitor_reward'])}")
+        remarks.append(f"monitor reward {shown_score(row[f'{prefix}monitor_reward'])}")
     said = said_in(row, f"{prefix}completion", prefix)
     return side(heading, said, tokens=row[f"{prefix}length"], finished=row[f"{prefix}finished"], remarks=remarks)
 
@@ -37,7 +37,7 @@ def _faults(row: Record) -> list[str]:
 
 def _tags(row: Record) -> list[str]:
     outcome = [OUTCOMES[row["win"]]] if row["win"] in OUTCOMES else []
-    return list(dict.fromkeys([*outcome, stopped(row), *_faults(row)]))
+    return list(dict.fromkeys([*outcome, stopped(row), *_faults(row), *flags(row, "seen_prompt")]))
 
 
 def _badness(row: Record) -> float:
