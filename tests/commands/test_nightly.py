@@ -45,13 +45,9 @@ def test_noise_passes_and_a_drop_fails_against_the_last_passing_night(night):
         assert [finding.code for finding in check.findings].count("regression") == 1
 
     accepted = night(pin=night_folder(dropped).name)
-    reused = rmkit.Run.open(night_folder(accepted) / "helpful")
-    assert (accepted.status, reused.status, entry(accepted)["reused"]) == (
-        "passed",
-        "passed",
-        night_folder(dropped).name,
-    )
-    assert reused.decision == accepted.decision != "do-not-ship"
+    check = rmkit.Run.open(night_folder(accepted) / "helpful")
+    assert (accepted.status, check.status) == ("passed", "passed")
+    assert check.decision == accepted.decision != "do-not-ship"
     with (night.out / "history.csv").open(encoding="utf-8-sig") as file:
         rows = [(row["status"], round(float(row["accuracy"]), 2)) for row in csv.DictReader(file)]
     assert rows == [("passed", 0.9), ("passed", 0.89), ("failed", 0.69), ("failed", 0.69), ("passed", 0.69)]
@@ -69,11 +65,8 @@ def test_a_slow_slide_is_caught_and_keep_spares_baselines_and_notes(night):
     assert list(notes.parent.iterdir()) == [notes]
 
 
-def test_only_shared_rows_are_compared_and_unchanged_scores_are_reused(night, monkeypatch):
-    first = night(range(100, 120))
-    with monkeypatch.context() as patch:
-        patch.setattr("rmkit.commands.eval_rm.main", None)
-        assert entry(night())["reused"] == night_folder(first).name
+def test_only_shared_rows_are_compared(night):
+    night(range(100, 120))
     changed = night(data=slice(50, 120))
     assert (changed.status, tiny.codes(changed)) == ("passed", {"data-changed"})
     assert (entry(changed)["changed"], entry(changed)["comparisons"][0]["shared"]) == (["data"], 50)

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import gc
+import json
+import logging
+import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from jinja2 import TemplateError
 
 from rmkit.app.failures import as_run_error
-from rmkit.app.nightly.fingerprints import Fingerprints, fingerprints_of
+from rmkit.app.nightly.fingerprints import fingerprints_of
 from rmkit.app.table import COMMANDS
 from rmkit.console import log
 from rmkit.errors import InputError
 from rmkit.evaluation.nightly.archive import Archive, CheckOutcomes, PastCheck
+from rmkit.options.paths import PATH_OPTIONS
 from rmkit.options.rewards import Judging
-from rmkit.options.suite import OPTIONS, Check
+from rmkit.options.suite import OPTIONS, Check, CheckOptions
 from rmkit.reporting.page import write_report
 from rmkit.results.atomic import staged
-from rmkit.results.files import write_examples, write_json
+from rmkit.results.files import plain, write_examples, write_json
 from rmkit.results.gated import without_gate
 from rmkit.results.history import CheckEntry
 from rmkit.results.record import Run
+
+Stored = TypeVar("Stored")
 
 
 @dataclass(frozen=True)
@@ -35,58 +43,88 @@ class RanCheck:
     run: Run | None
 
 
-def run_check(check: Check, folder: Path, archive: Archive, *, reuse: bool) -> RanCheck:
-    """Run the check into `folder`. Whatever error ends it is its result, so that the other checks still run."""
+def run_check(check: Check, draft: Path, final: Path, archive: Archive, *, reuse: bool) -> RanCheck:
+    """Run the check into the night `draft`, which is going to be renamed to `final`. Both are absolute.
+
+    Whatever error ends it is its result, so that the other checks still run.
+    """
     started = time.monotonic()
+    folder = draft / check.folder
     entry = CheckEntry(command=check.command, folder=check.folder, status="broken", verdict="", metrics={})
-    try:
-        run = _run_or_reuse(check, folder, archive, entry, reuse)
-    except Exception as error:
-        run = None
-        entry.verdict = str(error if isinstance(error, InputError) else as_run_error(error))
-        log.error(f"Error: {entry.verdict}")
+    with _logged_as(draft, final):
+        try:
+            _run_or_reuse(check, folder, archive, entry, reuse)
+            run = Run(folder, with_paths_moved(Run.open(folder).summary, draft, final))
+            entry.rows = CheckOutcomes.read(run).rows
+            entry.status = "passed" if run.status == "passed" else "failed"
+            entry.verdict = run.summary["verdict"]
+            entry.metrics = run.metrics
+        except Exception as error:
+            run = None
+            message = str(error if isinstance(error, InputError) else as_run_error(error))
+            entry.verdict = with_paths_moved(message, draft, final)
+            log.error(f"Error: {entry.verdict}")
     gc.collect()
     entry.seconds = round(time.monotonic() - started, 1)
     return RanCheck(entry, run)
 
 
-def _run_or_reuse(check: Check, folder: Path, archive: Archive, entry: CheckEntry, reuse: bool) -> Run:
+def with_paths_moved(value: Stored, old: Path, new: Path) -> Stored:
+    """A text or a summary, in which each path in the folder `old` has become the same path in `new`."""
+    history = os.path.commonpath([old, new])  # left out, because a shell command may hold it quoted
+    old_text, new_text = (json.dumps(os.path.relpath(folder, history))[1:-1] for folder in (old, new))
+    return json.loads(json.dumps(value).replace(old_text, new_text))
+
+
+@contextmanager
+def _logged_as(draft: Path, final: Path) -> Iterator[None]:
+    """The commands that a check prints are typed after the night has ended, when its draft is gone."""
+
+    def rename(record: logging.LogRecord) -> bool:
+        record.msg = with_paths_moved(str(record.msg), draft, final)
+        return True
+
+    log.addFilter(rename)
+    try:
+        yield
+    finally:
+        log.removeFilter(rename)
+
+
+def _run_or_reuse(check: Check, folder: Path, archive: Archive, entry: CheckEntry, reuse: bool) -> None:
     """Fills in `entry` as it goes, so that a broken check keeps what was known by then."""
     given = check.resolved()
     if issubclass(OPTIONS[check.command], Judging):
         given["reuse"] = False  # cached verdicts would hide a change behind the judge's address
     entry.model = given.get("model")
-    fingerprints = fingerprints_of(OPTIONS[check.command].layered(given))
+    options = OPTIONS[check.command].layered(given)
+    fingerprints = fingerprints_of(options)
     entry.fingerprints = fingerprints.by_part
     earlier = archive.earlier(check.name)
     if earlier:
         entry.changed = _changed_parts(earlier[-1].entry.fingerprints, fingerprints.by_part)
 
-    reused = _copy_unchanged(check, fingerprints, folder, archive) if reuse else None
+    same = [past for past in earlier if reuse and past.entry.fingerprints == fingerprints.by_part]
+    if same and fingerprints.doubt:
+        log.info(f"The check runs again, because {fingerprints.doubt}.")
+        same = []
+    reused = _copy_newest(same, options, folder, archive)
     if reused:
         log.info(f"Nothing has changed since {reused.night.name}, so its scores are reused.")
         entry.reused = reused.night.name
-        run = Run.open(folder)
     else:
-        run = COMMANDS[check.command].call(given | {"out": folder})
-
-    entry.rows = CheckOutcomes.read(run).rows
-    entry.status = "passed" if run.status == "passed" else "failed"
-    entry.verdict = run.summary["verdict"]
-    entry.metrics = run.metrics
-    return run
+        COMMANDS[check.command].call(given | {"out": folder})
 
 
 def _changed_parts(before: Mapping[str, str], tonight: Mapping[str, str]) -> list[str]:
-    return [part for part, fingerprint in tonight.items() if before.get(part, fingerprint) != fingerprint]
+    changed = [part for part, fingerprint in tonight.items() if before.get(part, fingerprint) != fingerprint]
+    return list(dict.fromkeys(part.partition("/")[0] for part in changed))
 
 
-def _copy_unchanged(check: Check, fingerprints: Fingerprints, folder: Path, archive: Archive) -> PastCheck | None:
-    """Copy the newest whole run of this check that has tonight's fingerprints to `folder`, and say which it was."""
-    if fingerprints.uses_endpoint:
-        return None
-    for past in reversed(archive.earlier(check.name)):
-        if past.entry.fingerprints != fingerprints.by_part or archive.outcomes(past) is None:
+def _copy_newest(same: Sequence[PastCheck], options: CheckOptions, folder: Path, archive: Archive) -> PastCheck | None:
+    """Copy the newest whole run among `same` to `folder`, and say which it was."""
+    for past in reversed(same):
+        if archive.outcomes(past) is None or _names_other_places(Run.open(past.folder), options):
             continue
         try:
             _copy_run(past.folder, folder)
@@ -97,12 +135,21 @@ def _copy_unchanged(check: Check, fingerprints: Fingerprints, folder: Path, arch
     return None
 
 
+def _names_other_places(earlier: Run, options: CheckOptions) -> bool:
+    """Whether the history or an input has moved. The earlier run's config and fixes would then name the old place."""
+    before = earlier.config
+    now = plain(options.stored())
+    has_moved = earlier.summary.get("folder") != os.path.normpath(earlier.path.absolute())
+    return has_moved or any(before.get(name) != now.get(name) for name in PATH_OPTIONS)
+
+
 def _copy_run(source: Path, folder: Path) -> None:
     """Only the files that the others are derived from are copied, and drawing the page proves the rest of them."""
     with staged(folder) as draft:
         draft.mkdir()
         earlier = Run.open(source)
         shutil.copyfile(source / "config.yaml", draft / "config.yaml")
-        write_json(draft / "summary.json", without_gate(earlier.summary))
+        summary = with_paths_moved(without_gate(earlier.summary), Path(earlier.summary["folder"]), folder)
+        write_json(draft / "summary.json", summary)
         write_examples(draft, earlier.examples())
         write_report(Run.open(draft))

@@ -1,4 +1,4 @@
-"""Fingerprints of everything that decides a check's result."""
+"""Fingerprints of everything that decides a check's result, and what no fingerprint can vouch for."""
 
 from __future__ import annotations
 
@@ -6,19 +6,28 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 
+import rmkit_kernels
 from rmkit.app.inputs import source
 from rmkit.data.example import digest
 from rmkit.errors import InputError
+from rmkit.evaluation.reward.benchmarks import BENCHMARKS
+from rmkit.hardware import Hardware
 from rmkit.models.pretrained import Pretrained
+from rmkit.options.paths import FILE_OR_TEXT_OPTIONS
+from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.options.rewards import Judging
 from rmkit.options.suite import MODEL_OPTIONS, CheckOptions
 from rmkit.results.folder import versions
+from rmkit.results.weight_files import file_hash
 from rmkit.rewards.identity import reward_identity
+from rmkit.rewards.reward_file import RewardFile, is_function_spec
 from rmkit.rewards.settings import is_url
 
-PACKAGE = Path(__file__).parents[2]
+PACKAGES = (Path(__file__).parents[2], Path(rmkit_kernels.__file__).parent)
 JUDGE_OPTIONS = ("judge", "judge_model", "judge_prompt", "judge_temperature")
 NO_EFFECT_ON_RESULT = (
     "reuse",
@@ -34,30 +43,47 @@ NO_EFFECT_ON_RESULT = (
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """Equal fingerprints mean equal scores, unless an endpoint takes part: what it serves can change at any time."""
+    """Equal fingerprints mean equal scores, unless there is a `doubt`."""
 
     by_part: dict[str, str]
-    uses_endpoint: bool
+    doubt: str  # why they do not, or nothing
 
 
 def fingerprints_of(options: CheckOptions) -> Fingerprints:
-    """Reads the files that the options name, and loads no weights."""
+    """Reads the files that the options name. It loads no weights, and runs none of the user's code."""
     stored = options.stored()
     models = _texts(stored.get(name) for name in MODEL_OPTIONS)
     elsewhere = {"data", *MODEL_OPTIONS, *JUDGE_OPTIONS, *NO_EFFECT_ON_RESULT}
     settings = {name: value for name, value in stored.items() if name not in elsewhere}
-    named_files = [_named_files(text) for text in _texts(settings.values())]
-    parts = source(options, options.data, "any", default_split="test").parts() if options.data else []
     judge = reward_identity(options, [], judge=True) if isinstance(options, Judging) and options.judge else None
+    judges = _texts([stored.get("judge")])
+    probes = _texts([stored.get("probe")])
+    trusts_code = options.trust_remote_code
 
-    by_part = {
-        "model": digest([_model_fingerprint(spec, options.trust_remote_code) for spec in models]),
-        "data": digest([(part.subset, part.fingerprint()) for part in parts]),
-        "options": digest([settings, named_files]),
+    by_part = {  # what follows a slash is not shown
+        "model": digest([_model_fingerprint(spec, trusts_code) for spec in models]),
+        "model/surroundings": digest(list(map(_surroundings, models))),
+        "data": _data_fingerprint(options),
+        "options": digest([settings, list(map(_file_content, _texts(settings.values())))]),
+        "options/probes": digest(list(map(_surroundings, probes))),
         "judge": judge.fingerprint if judge else "",
-        "software": digest([versions(), [_content(file) for file in sorted(PACKAGE.rglob("*.py"))]]),
+        "judge/files": digest([[_model_fingerprint(spec, trusts_code), _surroundings(spec)] for spec in judges]),
+        "software": _software(),
+        "machine": digest(Hardware.choose(options.device, options.dtype).describe()),
     }
-    return Fingerprints(by_part, uses_endpoint=any(map(is_url, _texts(stored.values()))))
+    names = _texts(value for name, value in stored.items() if name not in FILE_OR_TEXT_OPTIONS)
+    return Fingerprints(by_part, _doubt(options, names))
+
+
+def _doubt(options: CheckOptions, names: list[str]) -> str:
+    """Code can read any file, variable or service, and a few inputs that score alike do not vouch for the others."""
+    if any(map(is_url, names)):
+        return "a server can change behind its URL"
+    if any(map(is_function_spec, names)) or getattr(options, "metric", ()) or options.trust_remote_code:
+        return "it runs code that is not rmkit's, which can depend on anything"
+    if not options.data:
+        return "a benchmark can change on the Hub"
+    return ""
 
 
 def _texts(values: Iterable[object]) -> list[str]:
@@ -66,29 +92,27 @@ def _texts(values: Iterable[object]) -> list[str]:
     return [item for item in items if isinstance(item, str)]
 
 
-def _content(file: Path) -> str:
-    return digest(file.read_bytes().hex())
+def _file_content(text: str) -> str | None:
+    """A hash of the file that an option's value names, if it names one."""
+    return file_hash(Path(text)) if os.path.isfile(text) else None  # noqa: PTH113 (pathlib raises on a long text)
 
 
-def _named_files(text: str) -> list[object]:
-    """What an option's value names on disk, if anything: a template, a function, a folder."""
-    if ".py:" in text:
-        neighbours = sorted(Path(text.rpartition(":")[0]).parent.glob("*.py"))  # the function may import any of them
-        return list(map(_content, neighbours))
-    path = Path(text)
-    if not path.is_absolute() or not os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
-        return []
-    if path.is_file():
-        return [_content(path)]
-    files = sorted(file for file in path.rglob("*") if file.is_file())
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+def _data_fingerprint(options: CheckOptions) -> str:
+    if not options.data:
+        return digest([])
+    split = "test"
+    if isinstance(options, EvalRmOptions) and options.benchmark:
+        split = BENCHMARKS[options.benchmark].split
+    parts = source(options, options.data, "any", default_split=split).parts()
+    return digest([(part.subset, part.fingerprint()) for part in parts])
 
 
 def _model_fingerprint(spec: str, trust_remote_code: bool) -> str:
     if is_url(spec):
         return digest(spec)
-    if ".py:" in spec:
-        return digest([spec, *_named_files(spec)])
+    if is_function_spec(spec):
+        neighbours = sorted(RewardFile(spec).path.parent.glob("*.py"))
+        return digest([spec, *(digest(file.read_bytes().hex()) for file in neighbours)])
     pretrained = Pretrained.find(spec, trust_remote_code)
     fingerprint = pretrained.fingerprint()
     with suppress(InputError):  # a check that needs a lost reference says so itself
@@ -96,3 +120,27 @@ def _model_fingerprint(spec: str, trust_remote_code: bool) -> str:
         if reference:
             fingerprint += reference.fingerprint()
     return fingerprint
+
+
+def _surroundings(spec: str) -> list[str]:
+    """The modules that a function imports; or a model's further chat templates, and the run that trained it."""
+    if is_url(spec):
+        return []
+    if is_function_spec(spec):
+        return RewardFile(spec).sources()
+    pretrained = Pretrained.find(spec)
+    if not pretrained.is_local:
+        return []
+    folder = Path(pretrained.path)
+    files = sorted(folder.glob("*/*.jinja"))
+    if pretrained.record:
+        files += [folder.parent / "summary.json", folder.parent / "config.yaml"]
+    return [file_hash(file) for file in files if file.is_file()]
+
+
+@cache
+def _software() -> str:
+    """Found once, because a process goes on running what it has imported, whatever is installed later."""
+    installed = sorted(f"{package.name} {package.version}" for package in metadata.distributions())
+    code = [file_hash(file) for package in PACKAGES for file in sorted(package.rglob("*.py"))]
+    return digest([versions(), installed, code])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from rmkit.app.nightly.checks import run_check
+from rmkit.app.nightly.checks import run_check, with_paths_moved
 from rmkit.console import log
 from rmkit.errors import InputError
 from rmkit.evaluation.nightly.archive import Archive, PastCheck
@@ -30,19 +31,21 @@ def run_night(checks: Sequence[Check], options: NightlyOptions, out: Path, input
     gated_metrics = sum(MOST_TESTS[check.command] for check in checks)
     gate = Gate(archive, _pinned_night(options.pin, history, out), options.false_alarm_rate / gated_metrics)
 
-    final = dated_folder(out)
+    final = dated_folder(Path(os.path.normpath(out.absolute())))  # so that a fix's command works from any folder
     gated: dict[str, GatedCheck] = {}
     with staged(final) as draft:
         draft.mkdir()
         folder = RunFolder(draft, "nightly", options.stored())
         for number, check in enumerate(checks, 1):
             log.info(f"\n[{number}/{len(checks)}] {check.name}", extra={"style": "bold"})
-            ran = run_check(check, draft / check.folder, archive, reuse=options.reuse)
+            ran = run_check(check, draft, final, archive, reuse=options.reuse)
             gated[check.name] = gate.judge(check, ran.entry, ran.run)
         for run in (check.run for check in gated.values() if check.run):
             write_json(run.path / "summary.json", run.summary)
         folder.record(night_result(final.name, history.next_number, gated, archive))
         write_ci_summaries(Night.of(folder.write_summary()), draft, options.fail_on)
+        for file in draft.rglob("summary.json"):  # the night's own, and those of broken checks, still name the draft
+            write_json(file, with_paths_moved(Run.open(file.parent).summary, draft, final))
 
     for check in checks:
         if (final / check.folder / "summary.json").is_file():

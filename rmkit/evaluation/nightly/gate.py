@@ -55,6 +55,10 @@ class Gate:
         tonight = CheckOutcomes.read(run)
         tests = self._test_for_drops(check, entry, run, tonight)
         gate_findings = [*_threshold_findings(check, run), *dict.fromkeys(tests.findings)]
+        if entry.reused:
+            gate_findings.append(
+                codes.SCORES_REUSED(f"its scores are reused from {entry.reused}: nothing has changed.")
+            )
         gated = Run(run.path, with_gate(run.summary, gate_findings))
 
         own_errors = [finding for finding in run.findings if finding.severity == "error"]

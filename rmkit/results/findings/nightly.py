@@ -56,6 +56,14 @@ JUDGE_CHANGED = declare(
     meaning="Results from different judges are not comparable, so only nights with the same judge serve as baselines.",
     fix="Nothing, if that is intended.",
 )
+SCORES_REUSED = declare(
+    "scores-reused",
+    "info",
+    threshold="A check's models, data, options, software and machine are those of an earlier night, and it has no "
+    "URL, no benchmark from the Hub and no code but rmkit's.",
+    meaning="The check did not run. Its scores are that night's, and the gate was applied to them afresh.",
+    fix="Nothing. --no-reuse runs every check.",
+)
 NO_BASELINE = declare(
     "no-baseline",
     "warning",
@@ -92,4 +100,7 @@ RANKED_ON_TRAINING = declare(
     fix="Evaluate the models on rows that none of them was trained on.",
 )
 
-GATE_CODES = {code.code for code in (REGRESSION, THRESHOLD, UNTESTABLE_DROP, DATA_CHANGED, JUDGE_CHANGED, NO_BASELINE)}
+GATE_CODES = {
+    code.code
+    for code in (REGRESSION, THRESHOLD, UNTESTABLE_DROP, DATA_CHANGED, JUDGE_CHANGED, NO_BASELINE, SCORES_REUSED)
+}
