@@ -17,7 +17,8 @@ from transformers.utils import cached_file
 from rmkit.data.example import digest
 from rmkit.errors import InputError, nearest
 from rmkit.models.library_errors import loading, quietly
-from rmkit.models.stored_tensors import Shapes, head_outputs, read_shapes
+from rmkit.models.links import change_since
+from rmkit.models.stored_tensors import Shapes, head_outputs, read_shapes, tensor_hashes
 from rmkit.results import dependencies, findings
 from rmkit.results.dependencies import ADAPTER_CONFIG, RECORD, Dependency, Role
 from rmkit.results.findings import Finding
@@ -28,13 +29,14 @@ __all__ = ["RECORD", "DependencyChangedError", "Pretrained", "id_list", "loading
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 OPTIMIZER_STATE = "optimizer.safetensors"
 QUICK_PREFIX = "quick-"
+CONTENT_PREFIX = "content-"
 SMALL_FILE_BYTES = 64 * 2**20  # tokenizers and configs, which a quick fingerprint hashes whole
 
 
 class DependencyChangedError(InputError):
-    """A base or reference no longer holds the weights that a model was trained with."""
+    """A base or reference is no longer the one that a model was trained with."""
 
-    def __init__(self, model: str, role: Role, path: str, evidence: str = "its weights have changed since") -> None:
+    def __init__(self, model: str, role: Role, path: str, evidence: str) -> None:
         advice = "Restore the original, or train the adapter again."
         if role == "reference":
             advice = "Restore the original, or name the right model with --ref-model."
@@ -151,10 +153,15 @@ class Pretrained:
 
     def dependency(self, role: Role) -> Dependency | None:
         """Where the base or the reference is now, and whether its weights are the recorded ones."""
-        if self.is_local:
-            return dependencies.locate(Path(self.path), role)
-        spec = self.adapter.get("base_model_name_or_path") if role == "base" else self.record.get("reference")
-        return Dependency(spec) if spec else None
+        if not self.is_local:
+            spec = self.adapter.get("base_model_name_or_path") if role == "base" else self.record.get("reference")
+            return Dependency(spec) if spec else None
+        found = dependencies.locate(Path(self.path), role)
+        link = self.record.get("links", {}).get(role, {})
+        if found is None or found.weights == "unknown" or "tensors" not in link:
+            return found
+        change = change_since(link, Path(found.spec))
+        return Dependency(found.spec, "changed", change=change) if change else Dependency(found.spec, "same")
 
     @cached_property
     def base(self) -> Pretrained:
@@ -163,7 +170,7 @@ class Pretrained:
             return self
         dependency = self.dependency("base") or Dependency("")
         if dependency.weights == "changed":
-            raise DependencyChangedError(self.path, "base", dependency.spec)
+            raise DependencyChangedError(self.path, "base", dependency.spec, dependency.change)
         try:
             if not dependency.spec:
                 raise InputError("it names none.")
@@ -183,7 +190,7 @@ class Pretrained:
         if dependency is None:
             return None
         if dependency.weights == "changed":
-            raise DependencyChangedError(self.path, "reference", dependency.spec)
+            raise DependencyChangedError(self.path, "reference", dependency.spec, dependency.change)
         try:
             reference = Pretrained.find(dependency.spec, self.trust_remote_code)
         except InputError as error:
@@ -327,8 +334,14 @@ class Pretrained:
         small = [file for file in self._identifying_files() if file.stat().st_size <= SMALL_FILE_BYTES]
         return QUICK_PREFIX + digest([self.commit, base, weights, *map(file_hash, small)])
 
+    def content_fingerprint(self) -> str:
+        """Like `quick_fingerprint`, from every value of the weights. Weight files are read once, until they change."""
+        owners = [self, self.base] if self.adapter else [self]
+        tensors = [tensor_hashes(Path(owner.path)) for owner in owners if owner.is_local]
+        return CONTENT_PREFIX + digest([self.quick_fingerprint(), tensors])
+
     def fingerprint_like(self, stored: str | None) -> str:
-        """The fingerprint to compare with `stored`: a full one if that is full, and otherwise a quick one."""
-        if stored and not stored.startswith(QUICK_PREFIX):
-            return self.fingerprint()
-        return self.quick_fingerprint()
+        """The fingerprint of the same kind as `stored`, or with none the kind that a new run stores."""
+        if not stored or stored.startswith(CONTENT_PREFIX):
+            return self.content_fingerprint()
+        return self.quick_fingerprint() if stored.startswith(QUICK_PREFIX) else self.fingerprint()

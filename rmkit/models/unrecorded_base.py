@@ -1,6 +1,7 @@
-"""Notice a changed base under an adapter that an earlier release saved, with no signature of the base's weights.
+"""Notice a changed base under an adapter that an earlier release saved, with little or no record of the base.
 
-The evidence is the adapter's witness outputs, and where those are too coarse, the dates of the two folders.
+Format 2 holds a sample of its weights, and format 1 nothing. The further evidence is the adapter's witness outputs,
+and where those are too coarse, the dates of the two folders.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from rmkit.console import log
 from rmkit.hardware import Hardware
 from rmkit.models.internals import Network
 from rmkit.models.pretrained import DependencyChangedError, Pretrained
+from rmkit.models.quantised import rounds_activations
 from rmkit.models.tuning import OnFinding
 from rmkit.models.witness import allowed_error, deviation
 from rmkit.results import dependencies, findings
@@ -24,7 +26,17 @@ def needs_witness(pretrained: Pretrained) -> bool:
     """Whether only its witness outputs can show that this adapter's base is the right one."""
     if not (pretrained.adapter and pretrained.is_local and "witness" in pretrained.record):
         return False
-    return pretrained.base.is_local and "base" not in pretrained.record.get("links", {})
+    if _link(pretrained) and rounds_activations(pretrained.config):  # 8-bit outputs are too coarse to add anything
+        return False
+    return pretrained.base.is_local and "tensors" not in _link(pretrained)
+
+
+def _link(pretrained: Pretrained) -> dict[str, object]:
+    return pretrained.record.get("links", {}).get("base", {})
+
+
+def _is_newer(base: Path, adapter: Path) -> bool:
+    return dependencies.has_newer_weights(base, adapter) or dependencies.has_newer_config(base, adapter)
 
 
 def is_in_doubt(pretrained: Pretrained) -> bool:
@@ -32,9 +44,7 @@ def is_in_doubt(pretrained: Pretrained) -> bool:
     adapter = Path(pretrained.path)
     base = Path(pretrained.base.path)
     has_moved = pretrained.base.path != pretrained.adapter["base_model_name_or_path"]
-    return (
-        has_moved or dependencies.has_newer_weights(base, adapter) or dependencies.saved_by_a_later_run(base, adapter)
-    )
+    return has_moved or _is_newer(base, adapter) or dependencies.saved_by_a_later_run(base, adapter)
 
 
 def check_witness(pretrained: Pretrained, model: Network, hardware: Hardware, report: OnFinding) -> None:
@@ -49,18 +59,19 @@ def check_witness(pretrained: Pretrained, model: Network, hardware: Hardware, re
     def refusal(evidence: str) -> DependencyChangedError:
         return DependencyChangedError(pretrained.path, "base", pretrained.base.path, evidence)
 
-    outputs_differ = f"its weights have changed since: the adapter's recorded outputs are off by {error:.2%}"
+    outputs_differ = (
+        f"its weights have changed since, or its config: the adapter's recorded outputs are off by {error:.2%}"
+    )
     if not error <= allowed_error(hardware, record["dtype"]):
         raise refusal(outputs_differ)
-    if found.strict_error > SAME_WEIGHTS:
-        if dependencies.saved_by_a_later_run(base, adapter):
-            raise refusal("a later run has replaced that model")
-        is_newer = dependencies.has_newer_weights(base, adapter)
-        if is_newer and is_precise:
-            raise refusal(outputs_differ)
-        if is_newer and dependencies.has_original_dates(adapter):
-            report(
-                findings.models.UNVERIFIED_DEPENDENCY(f"The weights in {base} are newer than its adapter {adapter}.")
-            )
+    may_differ = found.strict_error > SAME_WEIGHTS
+    if may_differ and is_precise and _is_newer(base, adapter):
+        raise refusal(outputs_differ)
+    if _link(pretrained):  # its sample of the weights says more than dates do
+        return
+    if may_differ and dependencies.saved_by_a_later_run(base, adapter):
+        raise refusal("a later run has replaced that model")
+    if may_differ and dependencies.has_newer_weights(base, adapter) and dependencies.has_original_dates(adapter):
+        report(findings.models.UNVERIFIED_DEPENDENCY(f"The weights in {base} are newer than its adapter {adapter}."))
     if str(base) != pretrained.adapter["base_model_name_or_path"]:
         log.info(f"The base of {adapter} has moved to {base}, where the adapter gives its recorded outputs.")

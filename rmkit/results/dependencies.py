@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from rmkit.errors import InputError
 from rmkit.results.previous_runs import owner_of_kept_model
@@ -29,7 +29,11 @@ class Link(TypedDict):
     """What rmkit.json holds, under `links`, about a local folder that the model depends on."""
 
     relative_path: str  # from the model's own folder, so it survives a move of the whole project
-    signature: str
+    signature: str  # of a sample of the weights, by which the folder is found again
+    # From format 3 on, by `models/links.py`:
+    config: NotRequired[str]  # as JSON text, which may hold Infinity
+    tensors: NotRequired[dict[str, str]]
+    code: NotRequired[dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Dependency:
     spec: str  # a folder or a Hub id
     weights: Literal["same", "changed", "unknown"] = "unknown"  # against the recorded signature, if there is one
     moved_from: str | None = None
+    change: str = "its weights have changed since"  # what is known of it, if they have
 
 
 def model_folder(path: Path) -> Path | None:
@@ -60,7 +65,7 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def link_to(target: Path, *, seen_from: Path) -> Link:
-    """The link that a model saved in `seen_from` keeps to the folder `target`."""
+    """The part of a link by which a model saved in `seen_from` finds the folder `target`."""
     return Link(relative_path=os.path.relpath(target, seen_from.resolve()), signature=weights_signature(target))
 
 
@@ -148,6 +153,11 @@ def has_newer_weights(dependency: Path, folder: Path) -> bool:
     """Whether the weight files of `dependency` are dated after the record in `folder`. Copying can cause that too."""
     saved = (folder / RECORD).stat().st_mtime
     return any(file.stat().st_mtime > saved for file in weight_files(dependency))
+
+
+def has_newer_config(dependency: Path, folder: Path) -> bool:
+    """Like `has_newer_weights`, for the config.json of a whole model."""
+    return (dependency / "config.json").stat().st_mtime > (folder / RECORD).stat().st_mtime
 
 
 def has_original_dates(folder: Path) -> bool:
