@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rmkit.app.witnesses import WITNESSES, Witnesses
 from rmkit.console import log
 from rmkit.errors import InputError
 from rmkit.results.findings.training import DAMAGED_CHECKPOINT
@@ -17,11 +18,6 @@ from rmkit.rewards.identity import RewardIdentity
 from rmkit.training.checkpoints import StoredCheckpoint, stored_checkpoints
 
 
-def stored_rewards(record: Mapping[str, Any]) -> tuple[RewardIdentity, ...]:
-    """The rewards that a checkpoint or a model was trained against."""
-    return tuple(RewardIdentity(item["fingerprint"], item["description"]) for item in record.get("trained_against", ()))
-
-
 @dataclass(frozen=True)
 class Provenance:
     """What a run started from. Every checkpoint holds it; the first release wrote only `identity`."""
@@ -30,7 +26,6 @@ class Provenance:
     rewards: Mapping[str, RewardIdentity] = field(default_factory=dict)  # by role
     reward_changes: tuple[str, ...] = ()  # a sentence for each change that the user allowed
     trains_added_tokens: bool = True
-    trained_against: tuple[RewardIdentity, ...] = ()  # every reward and part of one, also before a change
 
     def as_json(self) -> dict[str, Any]:
         """Its keys of a checkpoint's state.json."""
@@ -40,7 +35,6 @@ class Provenance:
             "rewards": rewards,
             "reward_changes": self.reward_changes,
             "trains_added_tokens": self.trains_added_tokens,
-            "trained_against": [asdict(reward) for reward in self.trained_against],
         }
 
     @classmethod
@@ -51,7 +45,6 @@ class Provenance:
             rewards={role: RewardIdentity(*stored) for role, stored in state.get("rewards", {}).items()},
             reward_changes=tuple(state.get("reward_changes", ())),
             trains_added_tokens=state.get("trains_added_tokens", False),
-            trained_against=stored_rewards(state),
         )
 
 
@@ -89,6 +82,13 @@ class ResumePoint:
                 f"Cannot resume {self.folder}: the {' and the '.join(changed)} changed since the checkpoint. "
                 "Restore that, or start a new run in another --out."
             )
+
+    def check_witnesses(self, witnesses: Witnesses, rewards: Mapping[str, RewardIdentity], allowed: bool) -> None:
+        """Refuse rewards that are the same by name and code, and no longer score as they did."""
+        if self.checkpoint:
+            known = [role for role in rewards if _difference(self.provenance.rewards.get(role), rewards[role])]
+            stored = self.checkpoint.state().get(WITNESSES, {})
+            witnesses.check(stored, f"step {self.checkpoint.step}", allowed=allowed, known=known)
 
     def reward_changes(self, rewards: Mapping[str, RewardIdentity], allowed: bool) -> tuple[str, ...]:
         """Every change of reward in the run's life. A new one is refused unless it is `allowed`."""

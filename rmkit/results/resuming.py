@@ -7,7 +7,7 @@ from typing import Any
 
 from rmkit.errors import InputError, brief
 from rmkit.options.base import Options, flag, stored_form
-from rmkit.options.paths import follow_move, without_addresses
+from rmkit.options.paths import follow_move, lived_in_memory, without_addresses
 from rmkit.results.files import plain
 from rmkit.results.record import Run
 from rmkit.results.safety import own_checkpoints
@@ -25,6 +25,9 @@ FREE_ON_RESUME = (
     "judge_concurrency",
     "judge_key_variable",
     "judge_timeout",
+    "served_concurrency",
+    "served_key_variable",
+    "served_timeout",
     "reward_timeout",
     "reward_key_variable",
     "prompts_per_batch",
@@ -56,6 +59,13 @@ def _describes_reward(name: str) -> bool:
     return name.startswith(("reward_", "judge")) or name == "monitor_reward"
 
 
+def _are_objects(before: Any, now: Any) -> bool:
+    """Whether two stored rewards differ only in the reprs of Python objects."""
+    if isinstance(before, list) and isinstance(now, list):
+        return len(before) == len(now) and all(map(_are_objects, before, now))
+    return before == now or (lived_in_memory(before) and lived_in_memory(now))
+
+
 def _earlier_values(earlier: Run, options: Options) -> dict[str, Any]:
     """The earlier run's options in full. What its release did not have, or left automatic, had its default."""
     fields = type(options).model_fields
@@ -85,6 +95,8 @@ def check_resumable(earlier: Run, command: str, options: Options, config: Mappin
         free.update(KNOWN_BY_CONTENT)
     if getattr(options, "allow_reward_change", False):
         free.update(filter(_describes_reward, now))
+    if earlier.summary["format"] >= 3:  # witnesses vouch for an object, whose repr may show its state
+        free.update(name for name in filter(_describes_reward, now) if _are_objects(before.get(name), now[name]))
     changed = [name for name in now if name not in free and now[name] not in (before.get(name), after_move.get(name))]
     if not changed:
         return

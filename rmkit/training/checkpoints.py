@@ -108,6 +108,7 @@ class CheckpointWriter:
     provenance: Json  # further keys of state.json, which say what the run started from
     keep: int = 2
     model_files: Callable[[Tensors], WriteModel] | None = None  # makes each checkpoint a model that can be loaded, too
+    latest: Callable[[], Json] = dict  # further keys of state.json, which change as the run goes on
 
     def gather_model(self, weights: Tensors) -> WriteModel | None:
         """With sharded layers this is a collective. It runs the model, which a failure may have made impossible."""
@@ -155,6 +156,7 @@ class CheckpointWriter:
             "optimizer": checkpoint.optimizer.numbers,
             "scale": checkpoint.optimizer.loss_scale,
             **self.provenance,
+            **self.latest(),
         }
         (folder / STATE).write_text(json.dumps(state))  # not strict JSON: NaN must come back as NaN
 

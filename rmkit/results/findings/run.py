@@ -18,3 +18,11 @@ PREVIOUS_RUN_KEPT = declare(
     "one, and the earlier run's other files are in `previous-run-N/`.",
     fix="Nothing. They are removed when a run in this folder finishes.",
 )
+NOT_VERIFIED = declare(
+    "resume-not-verified",
+    "info",
+    threshold="On `--resume`, a reward has the same code and settings but cannot repeat its stored scores, because it "
+    "keeps state from call to call; or its inputs could not be stored; or a served policy ignores the seed.",
+    meaning="A change in a file, a service or a model behind it would go unnoticed.",
+    fix="Nothing, if they have not changed. For a schedule that survives a resume, use `trainer_state`.",
+)

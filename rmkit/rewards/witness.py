@@ -1,0 +1,240 @@
+"""Witness calls: answers that a reward scored in a run, by which a resumed run knows that it is still that reward.
+
+They are calls that the run makes anyway, so only a resumed run asks anything more.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rmkit.data.example import Example
+from rmkit.data.tokenize.encoder import Encoder
+from rmkit.rewards.base import Ensemble, Reward, RewardPart, SampledIds, Scores, TrainingProgress
+from rmkit.rewards.function import FunctionReward
+from rmkit.rewards.state import Variable, marks, state_kept, variables
+from rmkit.rewards.verdict_cache import afresh
+
+ANSWERS = 64  # of one call, where a score depends on its own answer alone
+PAIRS = 24  # of one call to a judge
+# Scores that differ from the stored ones are asked for again, to learn how much the reward differs from itself.
+FEWEST_ASKS = 8
+MOST_ASKS = 64
+SECONDS_FOR_FURTHER_ASKS = 5
+# Differences that other batches or hardware explain: shares of the scores' spread, and of their size.
+FUNCTION_ROUNDING = (0.01, 1e-4)
+MODEL_ROUNDING = (0.1, 0.01)
+JUDGE_ROUNDING = (0.4, 0.1)  # a few close pairs
+
+Json = dict[str, Any]
+Outcome = Literal["same", "changed", "unknown"]
+
+
+@dataclass(frozen=True)
+class _Call:
+    examples: Sequence[Example]
+    ids: SampledIds
+    training: TrainingProgress | None
+    scores: Sequence[Scores]
+
+    def shortened_for(self, reward: Reward) -> _Call:
+        """A function may compare the answers of a call with each other, so it is given all of them again."""
+        if reward.uses_columns:
+            return self
+        sizes = np.array([len(example.responses) for example in self.examples])
+        work, enough = (sizes * (sizes - 1) // 2, PAIRS) if reward.pairwise else (sizes, ANSWERS)
+        count = int(np.searchsorted(work.cumsum(), enough)) + 1
+        return _Call(self.examples[:count], self.ids and self.ids[:count], self.training, self.scores[:count])
+
+    def as_json(self) -> Json | None:
+        """None if a column holds something that JSON would change, such as a date."""
+        examples = [asdict(example) for example in self.examples]
+        try:
+            if repr(json.loads(json.dumps(examples))) != repr(examples):
+                return None
+        except (TypeError, ValueError):
+            return None
+        return {
+            "examples": examples,
+            "ids": self.ids and [[list(map(int, answer)) for answer in group] for group in self.ids],
+            "training": self.training and asdict(self.training),
+            "scores": [scores.tolist() for scores in self.scores],
+        }
+
+    @classmethod
+    def from_json(cls, stored: Json) -> _Call:
+        examples = [Example(**fields) for fields in stored["examples"]]
+        training = stored["training"] and TrainingProgress(**stored["training"])
+        return cls(examples, stored["ids"], training, [np.array(scores, float) for scores in stored["scores"]])
+
+
+@dataclass(frozen=True)
+class Testimony:
+    """What its witnesses say of one reward."""
+
+    outcome: Outcome
+    evidence: str  # a clause that starts with the reward's name
+
+
+class _Member:
+    """One reward of a sum, with its first call and its latest."""
+
+    def __init__(self, reward: Reward) -> None:
+        self.reward = reward
+        self._at_start = marks(self._variables())
+        self._calls: list[_Call] = []
+
+    def _variables(self) -> list[Variable]:
+        return variables(self.reward.function) if isinstance(self.reward, FunctionReward) else []
+
+    def note(self, call: _Call) -> None:
+        self._calls = [*self._calls[:1], call.shortened_for(self.reward)]
+
+    def as_json(self) -> Json:
+        now = {variable.name: variable for variable in self._variables()}
+        return {
+            "calls": [call.as_json() for call in self._calls],
+            "at_start": self._at_start,
+            "state": [name for name, mark in self._at_start.items() if name not in now or now[name].has_moved(mark)],
+        }
+
+    def testify(self, stored: Json) -> Testimony:
+        name = self.reward.name
+        found = self._variables()
+        differing = {key for key, mark in self._at_start.items() if stored["at_start"].get(key, mark) != mark}
+        state = set(stored["state"])
+        settings = sorted({variable.name for variable in found if variable.is_setting} & differing - state)
+        if settings:
+            return Testimony("changed", f"{name} has other settings ({', '.join(settings[:5])})")
+
+        calls = {place: _Call.from_json(call) for place, call in enumerate(stored["calls"]) if call}
+        if not calls:
+            return Testimony("unknown", f"{name} has no stored answers to score again")
+        with afresh(), state_kept(found, differing & state):
+            outcomes = {place: self._ask_again(call) for place, call in calls.items()}
+            afterwards = marks(self._variables())
+        count = sum(len(scores) for call in calls.values() for scores in call.scores)
+        if set(outcomes.values()) == {"same"}:
+            return Testimony("same", f"{name} scores {count} stored answers as it did")
+
+        if not state:
+            has_changed = "changed" in outcomes.values()
+        elif not differing & state:  # it is as it was before its first call, so that call alone can be repeated
+            has_changed = outcomes.get(0) == "changed"
+        else:  # it has kept its state, and what these answers no longer move may be its memory of them
+            remembers = any(afterwards.get(key) == self._at_start.get(key) for key in state)
+            has_changed = set(outcomes.values()) == {"changed"} and not remembers
+        if has_changed:
+            return Testimony("changed", f"{name} gives other scores to stored answers")
+        return Testimony("unknown", f"{name} changes from call to call, so its stored scores cannot vouch for it")
+
+    def _ask_again(self, call: _Call) -> Outcome:
+        def ask() -> Scores:
+            return np.concatenate(self.reward(call.examples, call.ids, call.training))
+
+        stored = np.concatenate(call.scores)
+        if self.reward.pairwise:
+            return compare(stored, ask, JUDGE_ROUNDING, FEWEST_ASKS)
+        if self.reward.uses_columns:
+            return compare(stored, ask, FUNCTION_ROUNDING, MOST_ASKS)
+        return compare(stored, ask, MODEL_ROUNDING, FEWEST_ASKS)
+
+
+def compare(stored: Scores, ask: Callable[[], Scores], rounding: tuple[float, float], most_asks: int) -> Outcome:
+    """Whether `stored` could have come from `ask`, which may be random. A change within its noise goes unseen."""
+    numbers = stored[~np.isnan(stored)] if not np.isnan(stored).all() else np.zeros(1)
+    allowed = rounding[0] * numbers.std() + rounding[1] * np.abs(numbers).mean()
+    missing = numbers.min() - np.ptp(numbers) - 1  # "does not apply" counts as a score of its own
+    stored = np.nan_to_num(stored, nan=missing)
+
+    asked: list[Scores] = []
+    for scores in _asks(ask, most_asks):
+        asked.append(np.nan_to_num(scores, nan=missing))
+        if np.sqrt(np.mean((stored - asked[-1]) ** 2)) <= allowed:
+            return "same"
+        usual = np.median(asked, axis=0)
+        noise = np.array([_distance(other, usual) for other in asked])
+        if _distance(stored, usual) <= 1.5 * noise.max() + 2 * noise.std():
+            return "same"
+    from_first = [_distance(scores, asked[0]) for scores in asked]
+    drifts = all(nearer < further for nearer, further in itertools.pairwise(from_first[:FEWEST_ASKS]))
+    return "unknown" if drifts else "changed"
+
+
+def _asks(ask: Callable[[], Scores], most: int) -> Iterator[Scores]:
+    """A quick function is asked more often, because its randomness may be rare."""
+    deadline = time.monotonic() + SECONDS_FOR_FURTHER_ASKS
+    for count in range(most):
+        if count >= FEWEST_ASKS and time.monotonic() > deadline:
+            return
+        yield ask()
+
+
+def _distance(first: NDArray[np.float64], second: NDArray[np.float64]) -> float:
+    return float(np.abs(first - second).mean())
+
+
+class WitnessedReward(Reward):
+    """Scores as `reward` does, and keeps witnesses of each of its members."""
+
+    def __init__(self, reward: Reward) -> None:
+        self._reward = reward
+        self._members = [_Member(member) for member in (reward.members if isinstance(reward, Ensemble) else [reward])]
+        self._inherited: list[Json] = []
+        self._was_called = False
+        self._notes_of_witnesses: Counter[str] = Counter()
+        self.name = reward.name
+        self.pairwise = reward.pairwise
+        self.uses_columns = reward.uses_columns
+
+    def __call__(
+        self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None
+    ) -> list[Scores]:
+        return self.combine(self.parts(examples, ids, training))
+
+    def parts(
+        self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None
+    ) -> list[RewardPart]:
+        parts = self._reward.parts(examples, ids, training)
+        if any(example.responses for example in examples):
+            self._was_called = True
+            for member, part in zip(self._members, parts, strict=True):
+                member.note(_Call(list(map(replace, examples)), ids, training, list(map(np.copy, part.scores))))
+        return parts
+
+    def combine(self, parts: Sequence[RewardPart]) -> list[Scores]:
+        return self._reward.combine(parts)
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return self._reward.encoders
+
+    @property
+    def notes(self) -> Counter[str]:
+        return self._reward.notes - self._notes_of_witnesses
+
+    def training_hashes(self) -> NDArray[np.uint64]:
+        return self._reward.training_hashes()
+
+    def as_json(self) -> list[Json]:
+        """Its witnesses, for `testify` in a later run. They may hold NaN."""
+        return [member.as_json() for member in self._members] if self._was_called else self._inherited
+
+    def testify(self, stored: Sequence[Json]) -> list[Testimony]:
+        """For each member, whether it is the one that `stored` came from. Call this before anything is scored."""
+        if len(stored) != len(self._members):
+            return [Testimony("changed", f"{self.name} has another number of members")]
+        earlier_notes = self._reward.notes.copy()
+        testimonies = [member.testify(witnesses) for member, witnesses in zip(self._members, stored, strict=True)]
+        self._notes_of_witnesses = self._reward.notes - earlier_notes
+        if all(testimony.outcome != "changed" for testimony in testimonies):
+            self._inherited = list(stored)
+        return testimonies
