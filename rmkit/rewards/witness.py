@@ -213,6 +213,9 @@ class WitnessedReward(Reward):
     def combine(self, parts: Sequence[RewardPart]) -> list[Scores]:
         return self._reward.combine(parts)
 
+    def unwatched(self) -> Reward:
+        return self._reward.unwatched()
+
     @property
     def encoders(self) -> list[Encoder]:
         return self._reward.encoders
