@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import closing
-
 from rmkit.console import log
 from rmkit.distributed.processes import World
 from rmkit.hardware import Hardware
@@ -11,9 +9,8 @@ from rmkit.options.base import as_list
 from rmkit.options.serve import ServeOptions
 from rmkit.rewards.loading import RewardLoader
 from rmkit.runtime import Runtime
-from rmkit.serving.listening import Address, http_server, url_of
+from rmkit.serving.listening import Address, Server, url_of
 from rmkit.serving.service import RewardService
-from rmkit.training.signals import defer_signals
 
 
 def main(options: ServeOptions) -> str:
@@ -22,9 +19,6 @@ def main(options: ServeOptions) -> str:
         runtime = Runtime(options, Hardware.choose(options.device, options.dtype), World())
         loader = RewardLoader(runtime, subject=True)
         reward = loader.load(options.model, "model", as_list(options.reward_weights), judge=True)
-        # uvicorn raises the signal again once it has stopped, which would end the process without a word.
-        with defer_signals(), closing(RewardService(reward, options)) as service:
-            bound.listen()
-            log.info(f"Serving {reward.name} at {url_of(bound)}")
-            http_server(service).run([bound])
+        service = RewardService(reward, options)
+        Server(service, bound).run(lambda: log.info(f"Serving {reward.name} at {url_of(bound)}"))
     return f"Stopped after scoring {service.answers_scored} answers."

@@ -151,6 +151,11 @@ class Ensemble(Reward):
                 self._variation.add(name, examples, part.scores)
         return parts
 
+    @property
+    def member_notes(self) -> Counter[str]:
+        """Those of its notes that say how each member varies."""
+        return self._variation.notes
+
     def unwatched(self) -> Reward:
         twin = copy.copy(self)
         twin._variation = Variation()
@@ -172,7 +177,7 @@ class Ensemble(Reward):
 
     @property
     def notes(self) -> Counter[str]:
-        return sum((member.notes for member in self.members), self._variation.notes)
+        return sum((member.notes for member in self.members), self.member_notes)
 
     def training_hashes(self) -> NDArray[np.uint64]:
         return np.concatenate([member.training_hashes() for member in self.members])

@@ -19,6 +19,7 @@ from rmkit.data.tree import Tree
 from rmkit.engine.base import Engine
 from rmkit.errors import RunError
 from rmkit.rewards.base import PendingScores, Reward, SampledIds, Scores, TrainingProgress
+from rmkit.rewards.long_texts import Abridger
 from rmkit.rewards.rendered import RenderedExample, RenderedReader
 from rmkit.runtime import Model
 
@@ -108,8 +109,13 @@ class _TreeReward(Reward):
     def _rendered_reader(self) -> RenderedReader:
         return RenderedReader(self.model.encoder)
 
+    @cached_property
+    def _abridger(self) -> Abridger:
+        return Abridger(self.model.encoder)
+
     def _trees(self, examples: Sequence[Example]) -> list[list[Tree]]:
         """One or more trees per example. The examples of one call are all rendered already, or none is."""
+        examples = [self._abridger.example(example) for example in examples]
         if isinstance(examples[0], RenderedExample):
             return self._rendered_reader.for_scoring(examples)
         return self.model.encoder.for_scoring(examples)

@@ -120,9 +120,10 @@ class RenderedReader:
     def _closed(self, answer: str, closing: str) -> str:
         """The answer, with `closing` in place of whatever end tokens and padding the client left on it."""
         words = answer.removesuffix(self._format.unasked_prompt)
-        while words.rstrip().endswith(self._ends):
-            words = words.rstrip()
-            words = words.removesuffix(next(end for end in self._ends if words.endswith(end)))
+        length = len(words)
+        while (end := _end_of_words(words, length)) and words.endswith(self._ends, 0, end):
+            length = end - len(next(token for token in self._ends if words.endswith(token, 0, end)))
+        words = words[:length]
         if words.rstrip().endswith(self._other_ends):  # as a tool call may
             return answer
         if words != answer:  # the template may put text, such as a space, before its end token
@@ -155,6 +156,13 @@ class RenderedReader:
             self._encoder.notes[notes.ANSWER_CUT] += 1
         trunk = np.delete(tree.trunk, removed[removed < len(tree.trunk)])
         return _tree(trunk, [np.delete(ids, removed)])
+
+
+def _end_of_words(text: str, end: int) -> int:
+    """`len(text[:end].rstrip())`, without a copy of what may be megabytes of padding."""
+    while end and text[end - 1].isspace():
+        end -= 1
+    return end
 
 
 def _tree(prompt: Sequence[int] | Ids, wholes: Sequence[Sequence[int] | Ids]) -> Tree:

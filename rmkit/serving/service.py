@@ -7,6 +7,7 @@ import base64
 import threading
 import time
 from collections import Counter
+from concurrent.futures import Future
 from functools import partial
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -17,35 +18,40 @@ from starlette.requests import ClientDisconnect
 
 from rmkit.app.failures import as_run_error
 from rmkit.console import log
+from rmkit.data.example import BadRow, Example
+from rmkit.data.sources.records import MAX_ROW_CHARACTERS, row_size
 from rmkit.data.tokenize.notes import SEPARATOR
 from rmkit.endpoint import ApiKey
 from rmkit.errors import InputError, clipped
 from rmkit.options.serve import ServeOptions
-from rmkit.rewards.base import Reward
+from rmkit.rewards.base import Ensemble, Reward
 from rmkit.rewards.calls import flat_rewards
 from rmkit.rewards.function import FunctionError
 from rmkit.rewards.notes import FindingLog, note_findings
 from rmkit.serving import wire
-from rmkit.serving.batching import Batcher, Job, QueueFull, Scored
+from rmkit.serving.batching import Batcher, Job, QueueFull, Scored, Stuck
+from rmkit.serving.deadline import TimedOut
 from rmkit.serving.metrics import Metrics
 from rmkit.serving.texts import TextReader
 
 UPLOAD_SECONDS = 60  # a stalled client must not hold up a shutdown
 MOST_DISCARDED_BYTES = 64 * 2**20
+LARGE_BYTES = 2**16  # such a request is read on another thread, while this one goes on answering
 
 
 class RewardService:
-    """A reward behind `app`. Call `close` when the server has stopped."""
+    """A reward behind `app`. Nothing is scored until a thread calls `batcher.work`."""
 
-    def __init__(self, reward: Reward, options: ServeOptions) -> None:
+    def __init__(self, reward: Reward, options: ServeOptions, lineage: str = "") -> None:
+        self._lineage = lineage
         self._reward = reward
         self._options = options
         self._key = ApiKey(options.api_key_variable)
         self._reader = TextReader(reward, refuses_foreign_tokens=options.refuse_foreign_tokens)
         self._findings = FindingLog("Requests")
         self._findings_lock = threading.Lock()
-        self._metrics = Metrics(lambda: self._batcher.queued_answers)
-        self._batcher = Batcher(reward, options.max_queue, self._count_batch)
+        self._metrics = Metrics(lambda: self.batcher.queued_answers)
+        self.batcher = Batcher(reward, options.max_queue, self._count_batch, options.reward_timeout)
         self.answers_scored = 0
 
         # The documentation pages would load scripts from the internet.
@@ -55,20 +61,18 @@ class RewardService:
         for route in wire.ROUTES:
             self.app.add_route(route, partial(self._answer, route), ["POST", "PUT"])
 
-    def close(self) -> None:
-        """Finish the queue, and end the worker."""
-        self._batcher.close()
-
     async def _health(self, request: Request) -> Response:
-        """It needs no key, so it says only what a client needs in order to call."""
-        is_alive = self._batcher.is_alive
+        """Without the key, it says only what a client needs in order to call."""
+        is_healthy = self.batcher.is_healthy
         body = {
-            "status": "ok" if is_alive else "broken",
+            "status": "ok" if is_healthy else "broken",
             "server": "rmkit",
             "pairwise": self._reward.pairwise,
             "uses_columns": self._reward.uses_columns,
         }
-        return JSONResponse(body, 200 if is_alive else 503)
+        if self._lineage and self._has_key(request):
+            body["lineage"] = self._lineage
+        return JSONResponse(body, 200 if is_healthy else 503)
 
     async def _exposition(self, request: Request) -> Response:
         self._check_key(request)
@@ -78,15 +82,18 @@ class RewardService:
         started = time.perf_counter()
         try:
             self._check_key(request)
-            response = await self._score(_parse(wire.ROUTES[route], await self._body(request)))
+            response = await self._score(wire.ROUTES[route], await self._body(request))
         except Exception as error:
             response = _error_response(error)
         self._metrics.requests.labels(route, response.status_code).inc()
         self._metrics.seconds.labels(route).observe(time.perf_counter() - started)
         return response
 
+    def _has_key(self, request: Request) -> bool:
+        return not self._key.is_set or self._key.equals(_offered_key(request))
+
     def _check_key(self, request: Request) -> None:
-        if self._key.is_set and not self._key.equals(_offered_key(request)):
+        if not self._has_key(request):
             detail = "Send the server's key as a Bearer token, or as the password in the URL."
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
@@ -112,17 +119,38 @@ class RewardService:
             raise too_large
         return body
 
-    async def _score(self, request: wire.Request) -> Response:
-        notes: Counter[str] = Counter()
+    def _submit(
+        self, kind: type[wire.Request], body: bytearray, notes: Counter[str]
+    ) -> tuple[wire.Request, Job, list[Future[Scored]]]:
+        """Read a request, check it against the limits, and queue its answers."""
+        limit = self._options.max_queue
+        request = _parse(kind, body)
+        if request.size > limit:
+            detail = f"The request has {request.size} answers. Split it, or raise --max-queue ({limit})."
+            raise HTTPException(413, detail)
         job = request.job(self._reader, notes)
-        scored = await self._run(job)
-        rewards = flat_rewards(scored.scores)
+        for example in job.examples:
+            _check_size(example)
+        if self._reward.pairwise and any(len(example.responses) < 2 for example in job.examples):
+            raise InputError("A judge compares answers. Send two or more for each prompt, in a row, to /v1/rewards.")
+        try:
+            return request, job, self.batcher.submit(job) if job.size else []
+        except QueueFull:
+            detail = f"The queue is full. Try again shortly, or raise --max-queue ({limit})."
+            raise HTTPException(429, detail, {"Retry-After": "1"}) from None
+
+    async def _score(self, kind: type[wire.Request], content: bytearray) -> Response:
+        notes: Counter[str] = Counter()
+        submit = partial(self._submit, kind, content, notes)
+        request, job, futures = await asyncio.to_thread(submit) if len(content) > LARGE_BYTES else submit()
+        pieces = await self._results(futures)
+        rewards = flat_rewards([scores for piece in pieces for scores in piece.scores])
         if None in rewards and not request.takes_none:
             raise InputError(f"The reward does not apply to text {rewards.index(None)}, and this route needs a number.")
 
         body = request.reply(rewards, "rmkit")
         if job.alone:
-            body["notes"] = notes + scored.notes
+            body["notes"] = sum((piece.notes for piece in pieces), notes)
         if not notes:
             return JSONResponse(body)
         self._count_notes(notes)
@@ -131,20 +159,17 @@ class RewardService:
             body["warnings"] = [f"{finding.message} {finding.fix}" for finding in findings]
         return JSONResponse(body, headers={"X-Rmkit-Warning": ", ".join(finding.code for finding in findings)})
 
-    async def _run(self, job: Job) -> Scored:
-        limit = self._options.max_queue
-        if not job.size:
-            return Scored([], Counter())
-        if job.size > limit:
-            raise HTTPException(413, f"The request has {job.size} answers. Split it, or raise --max-queue ({limit}).")
-        if self._reward.pairwise and any(len(example.responses) < 2 for example in job.examples):
-            raise InputError("A judge compares answers. Send two or more for each prompt, in a row, to /v1/rewards.")
+    async def _results(self, futures: list[Future[Scored]]) -> list[Scored]:
         try:
-            future = self._batcher.submit(job)
-        except QueueFull:
-            detail = f"The queue is full. Try again shortly, or raise --max-queue ({limit})."
-            raise HTTPException(429, detail, {"Retry-After": "1"}) from None
-        return await asyncio.wrap_future(future)
+            return await asyncio.gather(*map(asyncio.wrap_future, futures))
+        except TimedOut:
+            seconds = self._options.reward_timeout
+            detail = f"The reward gave no scores within {seconds:g} s. Check that it ends, or raise --reward-timeout."
+            log.error(f"A request failed: {detail}")
+            raise HTTPException(504, detail) from None
+        except Stuck:
+            detail = "The reward hangs, or the server is stopping. Try again once /health answers with 200."
+            raise HTTPException(503, detail, {"Retry-After": "1"}) from None
 
     def _count_batch(self, answers: int, notes: Counter[str]) -> None:
         self.answers_scored += answers
@@ -152,12 +177,23 @@ class RewardService:
         self._metrics.batches.observe(answers)
         if notes:
             self._count_notes(notes)
+        if isinstance(self._reward, Ensemble):  # a member is constant only over all requests
+            with self._findings_lock:
+                self._findings.log_new(self._reward.member_notes)
 
     def _count_notes(self, notes: Counter[str]) -> None:
         for note, count in notes.items():
             self._metrics.notes.labels(note.partition(SEPARATOR)[0]).inc(count)
         with self._findings_lock:
             self._findings.log_new(notes)
+
+
+def _check_size(example: Example) -> None:
+    """As for a row of a data file."""
+    longest = max(map(row_size, example.responses))
+    if row_size([example.prompt, example.tools]) + longest > MAX_ROW_CHARACTERS:
+        detail = f"{example.where.capitalize()} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
+        raise HTTPException(413, f"{detail} Shorten its prompt or its answer.")
 
 
 def _offered_key(request: Request) -> bytes:
@@ -184,7 +220,7 @@ def _parse(kind: type[wire.Request], body: bytearray) -> wire.Request:
 
 def _error_response(error: Exception) -> Response:
     """A 4xx says that the same request would fail again. Anything else is the server's fault, and is logged."""
-    if isinstance(error, InputError | FunctionError):
+    if isinstance(error, InputError | FunctionError | BadRow):
         error = HTTPException(422, str(error))
     elif not isinstance(error, HTTPException):
         message = str(as_run_error(error))

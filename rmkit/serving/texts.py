@@ -80,8 +80,7 @@ class TextReader:
 
 def _without_final_tokens(answer: str) -> str:
     """A reward function gets words, as it does in TRL, and not the policy's EOS."""
-    while True:
-        found = FINAL_CONTROL_TOKEN.search(answer, max(len(answer) - LONGEST_ENDING, 0))
-        if found is None:
-            return answer
-        answer = answer[: found.start()]
+    end = len(answer)
+    while found := FINAL_CONTROL_TOKEN.search(answer, max(end - LONGEST_ENDING, 0), end):
+        end = found.start()
+    return answer[:end]

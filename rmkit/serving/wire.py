@@ -22,6 +22,7 @@ Rewards = Sequence[float | None]
 Texts = str | list[str] | list[StrictInt] | list[list[StrictInt]]
 # Fields that only name a request. `model` is among them: it never chooses what is loaded.
 IGNORED_FIELDS = {"model", "user", "request_id", "rid", "priority", "cache_salt", "routing_key", "log_metrics"}
+MOST_REPEATED_CHARACTERS = 64_000_000  # of what is sent once, and read with each completion
 
 
 class Request(BaseModel):
@@ -39,6 +40,11 @@ class Request(BaseModel):
         """Refuse fields that this server would not honour."""
         for name in self.unknown_fields():
             raise InputError(f"The field {brief(name)} is not supported. The server's options decide how it scores.")
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of answers."""
 
     @abstractmethod
     def job(self, reader: TextReader, notes: Counter[str]) -> Job:
@@ -63,6 +69,10 @@ class RewardsRequest(Request):
     trainer_state: TrainingProgress | None = None
     notes: bool = False  # also return what the reward counted, such as truncated answers
 
+    @property
+    def size(self) -> int:
+        return len(self.completions)
+
     def check_fields(self) -> None:
         for name, values in (self.unknown_fields() | self.columns).items():
             if not isinstance(values, list) or len(values) != len(self.completions):
@@ -74,6 +84,9 @@ class RewardsRequest(Request):
             value = getattr(self, name)
             if not isinstance(value, list | dict | str | None):
                 raise InputError(f"{name} cannot be {brief(value)}.")
+            is_shared = not isinstance(value, list) or all(isinstance(item, dict) for item in value)
+            if name == "tools" and is_shared and len(str(value)) * self.size > MOST_REPEATED_CHARACTERS:
+                raise InputError(f"These tools are too long to go with {self.size} completions. Split the request.")
             if value:
                 columns[name] = value
         examples, ids = read_call(self.prompts, self.completions, self.completion_ids, columns)
@@ -93,6 +106,10 @@ class OpenRlhfRequest(Request):
     prompts: list[Any] | None = None
     labels: list[Any] | None = None
 
+    @property
+    def size(self) -> int:
+        return len(self.query)
+
     def job(self, reader: TextReader, notes: Counter[str]) -> Job:
         for name, values in (("prompts", self.prompts), ("labels", self.labels)):
             if values and len(values) != len(self.query):
@@ -108,6 +125,10 @@ class LlamaFactoryRequest(Request):
     """Its `messages` are whole texts."""
 
     messages: list[str]
+
+    @property
+    def size(self) -> int:
+        return len(self.messages)
 
     def job(self, reader: TextReader, notes: Counter[str]) -> Job:
         return Job(reader.examples(self.messages, notes))
@@ -142,6 +163,10 @@ class ClassifyRequest(Request):
     def _is_one_text(self) -> bool:
         given = self._given()
         return isinstance(given, str) or (bool(given) and isinstance(given[0], int))
+
+    @property
+    def size(self) -> int:
+        return 1 if self.messages is not None or self._is_one_text() else len(self._given())
 
     def job(self, reader: TextReader, notes: Counter[str]) -> Job:
         given = self._given()

@@ -1,14 +1,14 @@
 """A server on loopback, in this process."""
 
 import threading
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import httpx
 
 from rmkit.options.serve import ServeOptions
 from rmkit.rewards.loading import RewardLoader
 from rmkit.runtime import Runtime
-from rmkit.serving.listening import Address, http_server, url_of
+from rmkit.serving.listening import Address, Server, url_of
 from rmkit.serving.service import RewardService
 
 
@@ -26,17 +26,17 @@ def serving(model, **options):
 
 @contextmanager
 def serving_reward(reward, options):
-    with Address.of(options).bind() as bound, closing(RewardService(reward, options)) as service:
+    with Address.of(options).bind() as bound:
         bound.listen()
-        server = http_server(service)
-        thread = threading.Thread(target=server.run, args=[[bound]])
+        server = Server(RewardService(reward, options), bound)
+        thread = threading.Thread(target=server.run)
         url = url_of(bound)
         thread.start()
         try:
             with httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as client:
                 yield client
         finally:
-            server.should_exit = True
+            server.stop()
             thread.join()
 
 

@@ -87,31 +87,31 @@ class Ahead(Reward):
 def test_the_next_batch_starts_early_and_answers_to_one_prompt_are_one_example():
     reward = Ahead()
     batcher = Batcher(reward, 100, lambda *_: None)
+    worker = threading.Thread(target=batcher.work)
+    worker.start()
     futures = []
     for count in (1, 2):
-        futures.append(batcher.submit(Job([Example("first", ["b"])])))
+        futures += batcher.submit(Job([Example("first", ["b"])]))
         wait_until(lambda: len(reward.batches) == count)  # noqa: B023
-    futures += [batcher.submit(Job([Example("pq"[size % 2], ["b" * size])])) for size in range(12)]
+    futures += [batcher.submit(Job([Example("pq"[size % 2], ["b" * size])]))[0] for size in range(12)]
     assert len(reward.batches) == 2
     reward.released.set()
     batcher.close()
+    worker.join()
     assert [example.responses for example in reward.batches[2]][1][:3] == ["b", "bbb", "bbbbb"]
     assert isinstance(futures[2].exception(0), ZeroDivisionError)
     assert [future.result(0).scores[0].item() for future in futures[3:]] == [1 / size for size in range(1, 12)]
 
 
 def test_a_request_never_gets_the_columns_of_another():
-    released = threading.Event()
-
     def reward(completions, answer):
-        assert released.wait(30)
         return [float(given == wanted) for given, wanted in zip(completions, answer, strict=True)]
 
     batcher = Batcher(load(reward)[0], 100, lambda *_: None)
     columns = [{"answer": "b"}, {"answer": "c"}, {}, {"answer": "b"}]
-    futures = [batcher.submit(Job([Example("a", ["b"], columns=own)])) for own in columns]
-    released.set()
+    futures = [batcher.submit(Job([Example("a", ["b"], columns=own)]))[0] for own in columns]
     batcher.close()
+    batcher.work()
     assert isinstance(futures.pop(2).exception(0), rmkit.InputError)
     assert [future.result(0).scores[0].item() for future in futures] == [1, 0, 1]
 
