@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from rmkit.app.independence import warn_of_flaws
+from rmkit.app.lineage import reward_lineage
 from rmkit.console import log
 from rmkit.distributed.processes import World
 from rmkit.hardware import Hardware
@@ -19,6 +21,8 @@ def main(options: ServeOptions) -> str:
         runtime = Runtime(options, Hardware.choose(options.device, options.dtype), World())
         loader = RewardLoader(runtime, subject=True)
         reward = loader.load(options.model, "model", as_list(options.reward_weights), judge=True)
-        service = RewardService(reward, options)
+        lineage = reward_lineage(options, options.model, reward, judge=True)
+        warn_of_flaws(lineage)
+        service = RewardService(reward, options, lineage.as_text())
         Server(service, bound).run(lambda: log.info(f"Serving {reward.name} at {url_of(bound)}"))
     return f"Stopped after scoring {service.answers_scored} answers."

@@ -24,6 +24,7 @@ from rmkit.data.tokenize.notes import SEPARATOR
 from rmkit.endpoint import ApiKey
 from rmkit.errors import InputError, clipped
 from rmkit.options.serve import ServeOptions
+from rmkit.results.lineage import LINEAGE
 from rmkit.rewards.base import Ensemble, Reward
 from rmkit.rewards.calls import flat_rewards
 from rmkit.rewards.function import FunctionError
@@ -71,7 +72,7 @@ class RewardService:
             "uses_columns": self._reward.uses_columns,
         }
         if self._lineage and self._has_key(request):
-            body["lineage"] = self._lineage
+            body[LINEAGE] = self._lineage
         return JSONResponse(body, 200 if is_healthy else 503)
 
     async def _exposition(self, request: Request) -> Response:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,18 +15,15 @@ from rmkit.evaluation.messages import answer_message, final_answer
 from rmkit.evaluation.statistics import average
 from rmkit.evaluation.text_metrics import identical_share, loops
 from rmkit.results.findings import Finding
-from rmkit.results.findings.training import CONSTANT_REWARD, REWARD_MISSING
+from rmkit.results.findings.training import REWARD_MISSING
 from rmkit.rewards.base import Reward
 from rmkit.rewards.variation import member_findings
 from rmkit.training.advantages import sample_std
-from rmkit.training.history import History
 from rmkit.training.rollouts import RolloutGroup
 from rmkit.training.sample_log import SampleLog
 
 REWARD = "The reward"
 MONITOR = "The monitor reward"
-PART_MEAN = re.compile(r"rewards/(.+)/mean")
-FEWEST_BATCHES = 5
 
 
 class _AnswerSummary(NamedTuple):
@@ -131,21 +127,6 @@ def _batch_metrics(answers: Sequence[_AnswerSummary]) -> dict[str, float]:
         metrics[f"rewards/{name}/mean"] = average(scores)
         metrics[f"rewards/{name}/std"] = sample_std(np.array(scores))
     return metrics
-
-
-def constant_parts(batches: History) -> list[Finding]:
-    """The parts of a sum that gave every answer one value, as a format check does that can never match."""
-    names = [match[1] for match in map(PART_MEAN.fullmatch, batches[-1]) if match]
-    if len(names) < 2 or len(batches) < FEWEST_BATCHES:
-        return []
-    found = []
-    for name in names:
-        means = {row.get(f"rewards/{name}/mean") for row in batches}
-        if len(means) == 1 and all(row.get(f"rewards/{name}/std") == 0 for row in batches):
-            message = f"{name}, a part of the reward, gave {means.pop():g} to every answer, so it taught nothing."
-            fix = "Check that it can match. If it looks for <think> tags or tool calls, try --no-parse-completions."
-            found.append(CONSTANT_REWARD(message, severity="info", fix=fix))
-    return found
 
 
 class RolloutLog:
