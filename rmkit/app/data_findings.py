@@ -36,6 +36,9 @@ class Wording(NamedTuple):
 
 WORDINGS = {
     Kind.ENCODING: Wording(codes.FILE_ENCODING, "The text is read as {subjects}, not as UTF-8"),
+    Kind.GUESSED_ENCODING: Wording(
+        codes.FILE_ENCODING, "The text is not UTF-8. Its encoding is guessed to be {subjects}", "warning"
+    ),
     Kind.MERGED_CELLS: Wording(codes.MERGED_CELLS, "The sheet has merged cells; a value applies to each row it covers"),
     Kind.UNUSED_PART: Wording(
         codes.UNUSED_FIELD, "Not read: {subjects}", fix="If it is needed, move it into the rows or into its own file."
@@ -128,6 +131,12 @@ WORDINGS = {
         codes.GUESSED_PROMPT, "There is no prompt column, so the first words that both sides share are the prompt"
     ),
     Kind.SPEAKER_MARKERS: Wording(codes.SPEAKER_MARKERS, "Prompts with speaker markers are read as turns"),
+    Kind.OPTIONS_ADDED: Wording(codes.OPTIONS_ADDED, "The options in {subject} are listed after the question"),
+    Kind.LATER_QUESTIONS: Wording(
+        codes.UNUSED_FIELD,
+        "The column {subject} lists several questions, and only the first is asked",
+        fix="To ask a later one, give the conversation up to it as messages.",
+    ),
     Kind.ECHOED_PROMPT: Wording(codes.ECHOED_PROMPT, "Every response begins with the prompt, and is kept as written"),
     Kind.BLANK_RESPONSE: Wording(codes.BLANK_RESPONSE, "A response is blank"),
 }

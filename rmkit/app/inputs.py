@@ -60,6 +60,8 @@ def _describe(tally: Tally) -> str:
         how.append(f"ranked by {brief_list(tally.ranked_by)}")
     if Kind.ENCODING in tally.remarks:
         how.append(f"encoded as {brief_list(tally.remarks[Kind.ENCODING])}")
+    if Kind.GUESSED_ENCODING in tally.remarks:
+        how.append(f"guessed to be {brief_list(tally.remarks[Kind.GUESSED_ENCODING])} (--encoding overrules that)")
     counts = [f"{tally.read} rows read", f"{tally.kept} kept"]
     counts += [f"{count} dropped ({reason})" for reason, count in tally.dropped.items()]
     return f"{tally.source}: {', '.join(how)}; {', '.join(counts)}."

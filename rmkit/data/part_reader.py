@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rmkit.data.example import BadRow, Example, digest, full_text
+from rmkit.data.example import BadRow, Example, Text, digest, full_text
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build
+from rmkit.data.layouts.choices import add_options
 from rmkit.data.layouts.fields import Fields, dig
+from rmkit.data.layouts.gold import GOLD_NAMES, gold_columns
 from rmkit.data.layouts.labels import Labels
 from rmkit.data.layouts.row import Layout, Need, Row, Settings
 from rmkit.data.layouts.single import TEXT
 from rmkit.data.layouts.table import choose_layout
 from rmkit.data.layouts.unused import refuse_lost_prompt, unused_columns
+from rmkit.data.layouts.verdicts import TWO_RESPONSES, lists_turns
 from rmkit.data.layouts.votes import VOTED_NEEDS
 from rmkit.data.remarks import Kind, Remark
-from rmkit.data.sources.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Part, Record, Records, row_size
+from rmkit.data.rendered_chats import opening_tag, usual_tag
+from rmkit.data.sources.records import (
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Part,
+    Record,
+    Records,
+    column_key,
+    row_size,
+)
 from rmkit.errors import InputError
 
+SHAPE_ERRORS = (TypeError, AttributeError, KeyError)
 KTO_COLUMNS = ("label", "kto_tag", "desirable")
 # Remarks on the answers and their order, which do not matter where only prompts are needed.
 ANSWER_REMARKS = (
@@ -73,13 +88,21 @@ class PartReader:
         keep_markers: bool,
         attributes: tuple[str, ...] = (),
     ) -> None:
-        self.layout: Layout = choose_layout(part.name, sample, columns, need)
+        self._gold = gold_columns(sample, columns, need)
+        self.layout: Layout = choose_layout(part.name, sample, columns, need, self._gold)
         self._part = part
         self._need = need
-        self._settings = Settings(need, columns, Labels(labels, self._all_labels, part.name), keep_markers, attributes)
         rows = [Fields(record, columns) for record in sample]
+        labelled = Labels(labels, self._all_labels, part.name)
+        self._settings = Settings(need, columns, labelled, keep_markers, attributes, lists_turns(rows))
         self._has_prompts = self.layout is not TEXT and any(row.has("prompt") for row in rows)
         self._kto_column = None if self.layout.ranked else _kto_column(rows, columns)
+        self._usual_tag = usual_tag(list(self._prompts(sample)))
+
+    def _prompts(self, sample: list[dict[str, Any]]) -> Iterator[Text]:
+        for fields in sample:
+            with suppress(BadRow, InputError, RecursionError, *SHAPE_ERRORS):  # raised again when the row is read
+                yield self._read_fields(Record(0, fields))[0].prompt
 
     def where(self, record: Record) -> str:
         return f"{self._part.name}, {self._part.unit} {record.position}"
@@ -90,16 +113,18 @@ class PartReader:
             raise record.value
         try:
             example, row = self._read_fields(record)
+            add_options(row, example)
             subset = row.take("subset")
             example.columns = row.rest()
-            digest([example.prompt, example.responses, example.tools, example.columns, subset])
+            gold = {str(name).strip(): cell for name, cell in record.value.items() if column_key(name) in self._gold}
+            digest([example.begun_prompt, example.responses, example.tools, example.columns, gold, subset])
         except UnicodeEncodeError:
             raise BadRow(
                 "the text holds bytes that are not valid in the file's encoding (see --encoding), or half an emoji"
             ) from None
         except RecursionError:
             raise BadRow(TOO_DEEP) from None
-        except (TypeError, AttributeError, KeyError) as error:
+        except SHAPE_ERRORS as error:
             raise BadRow(f"the row does not have the shape of {self.layout.name} ({str(error)[:80]})") from None
         example.where = self.where(record)
         self._check_complete(example, row)
@@ -108,6 +133,9 @@ class PartReader:
         remarks = self._remarks(example, row)
         if self._need == "prompts":  # a reward function may want the reference answer, under its own name
             example.columns = row.rest(with_answers=True)
+        example.columns |= gold
+        if self._usual_tag and example.is_chat:
+            example.may_be_rendered = opening_tag(example.prompt) == self._usual_tag
         own_subset = "" if cells.is_null(subset) else str(subset)
         if self._part.subset and own_subset:  # the file's name is the subset, and the row's own stays a column
             example.columns["subset"] = own_subset
@@ -116,6 +144,8 @@ class PartReader:
 
     def _row(self, record: Record) -> Row:
         fields = record.value
+        if self._gold:
+            fields = {name: cell for name, cell in fields.items() if column_key(name) not in self._gold}
         if self.layout.flatten:
             fields = self.layout.flatten(Fields(fields, {}))
         return Row(fields, self._settings, record.from_arrow)
@@ -127,13 +157,14 @@ class PartReader:
         except (BadRow, InputError):
             # Where only the prompt is needed, trouble with the answers or their labels is no reason to stop.
             row = self._row(record)
-            if self._need != "prompts" or not self._prompt_stands_alone(row):
+            may_be_gold = self._need == "any" and not self.layout.ranked and row.name("completion") in GOLD_NAMES
+            if not (self._need == "prompts" or may_be_gold) or not self._prompt_stands_alone(row):
                 raise
             return build(row, []), row
 
     def _prompt_stands_alone(self, row: Row) -> bool:
-        lists_turns = cells.is_strings(cells.structure(row.peek("prompt")))
-        return row.has("prompt") and not lists_turns and "messages" not in self.layout.roles
+        is_arena = self.layout is TWO_RESPONSES and cells.is_strings(cells.structure(row.peek("prompt")))
+        return row.has("prompt") and not is_arena and "messages" not in self.layout.roles
 
     def _check_complete(self, example: Example, row: Row) -> None:
         columns = self._settings.columns

@@ -25,10 +25,10 @@ from rmkit.data.tally import Tally
 from rmkit.errors import InputError, nearest
 from rmkit.options.reading import Data
 from rmkit.options.tables import Table
+from rmkit.results.lineage import LINEAGE_COLUMN
 
 __all__ = ["Data", "Need", "Source", "Tally", "grouped_by_prompt"]
 
-LINEAGE_COLUMN = "rmkit_lineage"
 SAMPLE_ROWS = 100
 SAMPLE_CHARACTERS = 2 * MAX_ROW_CHARACTERS
 
@@ -74,6 +74,8 @@ class Source:
         tally = Tally()
         examples = list(self.stream(self.parts(), tally))
         tally.check(self.max_drop_share)
+        for example in examples:
+            tally.fill_columns(example)
         return examples, tally
 
     def stream(self, parts: list[Part], tally: Tally) -> Iterator[Example]:
@@ -88,6 +90,7 @@ class Source:
                 key = int(content, 16)
                 example.example_id = f"{content}-{occurrences[key]}"
                 occurrences[key] += 1
+                tally.note_columns(example)
                 unseen_attributes.difference_update(*example.attributes or ())
                 yield example
         if unseen_attributes and tally.read:

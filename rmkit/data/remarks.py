@@ -13,6 +13,7 @@ class Kind(StrEnum):
     """What a remark is about. Each kind has its wording in `rmkit.app.data_findings`."""
 
     ENCODING = "encoding"
+    GUESSED_ENCODING = "guessed-encoding"
     MERGED_CELLS = "merged-cells"
     UNUSED_PART = "unused-part"
     UNUSED_COLUMN = "unused-column"
@@ -37,6 +38,8 @@ class Kind(StrEnum):
     SPLIT_AT_SENTENCE = "split-at-sentence"
     SPLIT_INSIDE_SENTENCE = "split-inside-sentence"
     SPEAKER_MARKERS = "speaker-markers"
+    OPTIONS_ADDED = "options-added"
+    LATER_QUESTIONS = "later-questions"
     ECHOED_PROMPT = "echoed-prompt"
     BLANK_RESPONSE = "blank-response"
 

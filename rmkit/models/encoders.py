@@ -32,6 +32,11 @@ def _is_encoder(pretrained: Pretrained) -> bool:
     return config.get_text_config().model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not _is_multimodal(config)
 
 
+def can_only_score(pretrained: Pretrained) -> bool:
+    """Whether the model is a reward model or an encoder, and so never writes an answer."""
+    return pretrained.has_score_head or (_is_encoder(pretrained) and not pretrained.config.is_encoder_decoder)
+
+
 def _is_multimodal(config: Any) -> bool:
     return not config.is_encoder_decoder and config.get_text_config() is not config
 

@@ -13,7 +13,7 @@ BROKEN = {
     "not valid JSON": b'{"prompt": "x", ',
     "rejected is missing": b'{"prompt": "x", "chosen": "y"}',
     "prompt is missing": b'{"chosen": "y", "rejected": "z"}',
-    "not valid in the file's encoding": b'{"prompt": "\xff", "chosen": "y", "rejected": "z"}',
+    "half an emoji": rb'{"prompt": "\ud83d", "chosen": "y", "rejected": "z"}',
     "nested more deeply": b"[" * 100_000 + b"]" * 100_000,
     "larger than the limit": b'{"prompt": "' + b"x" * 4_000_001 + b'"}',
     "text only": b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}], "chosen": "y", "rejected": "z"}',
@@ -82,6 +82,7 @@ def test_public_data_raises_no_false_alarm(shared):
     raised = {
         path.name: [finding.code for finding in warnings(path, "any", limit=200) if finding.code != "rows-dropped"]
         for path in shared.glob("*/*")
+        if path.parent.name not in ("leaderboard", "rubrics") and "tools" not in path.name  # these hold no prompts
     }
     # Two answers in this export really are empty.
     assert {name: codes for name, codes in raised.items() if codes} == {

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, cast
 
-from rmkit.data.example import BadRow, Example, Message, Text, as_turns
+from rmkit.data.example import BadRow, Example, Message, Text, as_turns, with_begun_answer
 from rmkit.data.layouts import cells, tools
 from rmkit.data.layouts.content import read_content
-from rmkit.data.layouts.messages import is_cut_messages, roles_in_text
+from rmkit.data.layouts.messages import is_cut_messages, is_message, roles_in_text
 from rmkit.data.layouts.row import Row
 from rmkit.data.layouts.splitting import ends_with_answer_marker, split_strings, split_turns
 from rmkit.data.layouts.transcripts import open_dialogue, whole_dialogue
@@ -19,7 +19,7 @@ from rmkit.errors import brief
 def build(row: Row, values: Sequence[Any], merit: Sequence[float] = (), *, rated: bool = False) -> Example:
     """An example with these responses, best first. Higher `merit` is better; `rated` keeps it as the ratings."""
     responses = _read_responses(row, values)
-    prompt = _read_prompt(row)
+    prompt = _read_prompt(row, is_answered=bool(responses))
     earlier = read_earlier_turns(row)
     example = start_example(row)
 
@@ -27,6 +27,8 @@ def build(row: Row, values: Sequence[Any], merit: Sequence[float] = (), *, rated
         prompt, responses = _separate_strings(row, cast(str | None, prompt), cast(list[str], responses))
     elif isinstance(prompt, str):
         prompt = open_dialogue(prompt) or prompt
+    # Two conversations may share an assistant's turn, which is then no opening of their last one.
+    last_asked = prompt[-1] if isinstance(prompt, list) and prompt else None
     if earlier is not None or not all(isinstance(text, str) for text in (prompt, *responses)):
         prompt, responses = _as_chat(earlier or [], prompt, responses)
 
@@ -37,7 +39,7 @@ def build(row: Row, values: Sequence[Any], merit: Sequence[float] = (), *, rated
     example.ranks = ranks_of([merit[index] for index in order])
     if rated:
         example.ratings = [merit[index] for index in order]
-    return example
+    return with_begun_answer(example) if prompt and prompt[-1] is last_asked else example
 
 
 def ranks_of(merit: Sequence[float]) -> list[int]:
@@ -100,12 +102,18 @@ def _read_responses(row: Row, values: Sequence[Any]) -> list[Text]:
     ]
 
 
-def _read_prompt(row: Row) -> Text | None:
+def _read_prompt(row: Row, is_answered: bool) -> Text | None:
     """The prompt, with Alpaca's `input` appended. None if the row has no prompt column."""
     name = row.name("prompt")
     if name is None:
         return None
-    prompt = row.reader.text(row.take("prompt"), name)
+    value = row.take("prompt")
+    is_questions = cells.is_strings(value) and not is_message(cells.structure(value[0]))
+    if is_questions and (len(value) == 1 or not is_answered):  # as in MT-Bench
+        if len(value) > 1:
+            row.remark(Kind.LATER_QUESTIONS, name)
+        value = value[0]
+    prompt = row.reader.text(value, name)
     # Beside `prompt`, a column named `context` is often the source of the prompt and not a part of it.
     belongs = row.name("input") != "context" or name in ("instruction", "question") or "input" in row.mapped
     extra = row.peek("input")

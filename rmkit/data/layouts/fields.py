@@ -13,6 +13,7 @@ RESPONSE_WORDS = (
     *("conversation", "human_ref", "option", "text", "messages"),
 )
 RATING_WORDS = ("score", "rating", "reward", "gpt_score", "avg_rating")
+CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 SIDE_SUFFIXES = (("a", "b"), ("0", "1"), ("1", "2"))
 
 
@@ -29,10 +30,21 @@ def _numbered(words: Iterable[str], side: int) -> tuple[str, ...]:
 # Each role's usual column names, the likeliest first.
 NAMES: dict[str, tuple[str, ...]] = {
     "prompt": (
-        *("prompt", "instruction", "question", "query", "problem", "prompt_text", "user_prompt", "user_input"),
+        *(
+            "prompt",
+            "instruction",
+            "question",
+            "query",
+            "problem",
+            "question_stem",
+            "prompt_text",
+            "user_prompt",
+            "user_input",
+        ),
         *("conversations", "conversation", "messages", "input", "inputs", "context", "history"),
     ),
     "input": ("input", "context"),
+    "options": ("options", "choices", "answer_choices", "answer_options", "endings"),
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "tools": ("tools",),
@@ -74,7 +86,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "best": (),
     "completion": ("completion", "response", "output", "answer", "target", "summary", "reference", "solution"),
     "score": ("score", "rating", "reward", "helpfulness"),
-    "messages": ("messages", "conversations", "conversation"),
+    "messages": CONVERSATION_NAMES,
     "text": ("text",),
 }
 KNOWN = frozenset(name for names in NAMES.values() for name in names)

@@ -32,9 +32,10 @@ def _fits(row: Fields) -> bool:
     if row.has("responses"):
         return True
     output = row.peek("completion")
+    fewest = 2 if isinstance(output, str) else 1
     if "history" in row.names:
         output = cells.structure(output)
-    return cells.is_strings(output) and len(output) > 1 and not roles_in_text(output[0])
+    return cells.is_strings(output) and len(output) >= fewest and not roles_in_text(output[0])
 
 
 def _read(row: Row) -> Example:

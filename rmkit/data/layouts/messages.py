@@ -25,6 +25,7 @@ CALL_ROLES = ("function_call", "tool_call")  # the content of these turns is the
 CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALL_KEYS = ("tool_calls", "function_call")
+BEGUN_KEYS = ("prefix", "partial")
 TOOL_KEYS = ("tools", "functions")
 # Keys that say whether a turn is trained on, and the value that leaves it out.
 LOSS_KEYS = {"weight": 0, "loss": 0, "loss_scale": 0, "train": 0, "training": 0, "trainable": 0, "masked": 1}
@@ -253,7 +254,7 @@ class MessageReader:
 
     def _remark_on_keys(self, others: dict[str, Any]) -> None:
         for key, value in others.items():
-            if value is not False and not cells.is_empty(value):
+            if value is not False and key not in BEGUN_KEYS and not cells.is_empty(value):
                 kind = Kind.UNUSED_KEY if MEANINGFUL_KEY.search(key.lower()) else Kind.SPARE_KEY
                 self.remarks.append(Remark(kind, key[:60]))
 

@@ -29,6 +29,7 @@ class Settings:
     labels: Labels
     keep_markers: bool  # leave `Human:` and the like in a plain prompt
     attributes: tuple[str, ...] = ()
+    lists_turns: bool = False  # as in Chatbot Arena, the prompt and each response are lists with an item for each turn
 
 
 class Row(Fields):

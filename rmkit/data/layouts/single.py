@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from rmkit.data.example import Example, Message, Text
+from rmkit.data.example import Example, Message, Text, with_begun_answer
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build, read_earlier_turns, start_example
-from rmkit.data.layouts.messages import roles_in_text
+from rmkit.data.layouts.messages import BEGUN_KEYS, roles_in_text
 from rmkit.data.layouts.row import Layout, Row
 from rmkit.data.layouts.transcripts import whole_dialogue
 from rmkit.data.layouts.unused import is_attribute
@@ -55,7 +55,7 @@ def _read_turns(row: Row) -> Text:
 
 
 def read_conversation(row: Row) -> Example:
-    """The last turn is the response, if it is the assistant's."""
+    """The last turn is the response, if it is the assistant's. Some APIs mark one that is only begun."""
     said = _read_turns(row)
     if isinstance(said, str):
         return Example(said)
@@ -65,6 +65,8 @@ def read_conversation(row: Row) -> Example:
     example = start_example(row)
     example.all_turns = True
     example.prompt = turns
+    if turns and any(turns[-1].get(key) is True for key in BEGUN_KEYS):
+        return with_begun_answer(example)
     if turns and turns[-1]["role"] == "assistant":
         example.prompt = turns[:-1]
         example.responses = [turns[-1:]]

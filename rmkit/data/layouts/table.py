@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rmkit.data.layouts import cells, label_studio, lists, pairs, single, summaries, verdicts
@@ -12,6 +12,8 @@ from rmkit.data.layouts.messages import is_message
 from rmkit.data.layouts.row import Layout, Need
 from rmkit.data.layouts.thumbs import THUMB_LAYOUTS, holds_a_thumb
 from rmkit.data.remarks import brief_list
+from rmkit.data.sources.records import column_key
+from rmkit.data.sources.tables import HEADER_FIX
 from rmkit.errors import InputError, nearest
 
 # The first that fits wins.
@@ -37,8 +39,10 @@ class OnlyThumbsError(InputError):
     """Pairs were needed, and the data marks single responses as good or bad."""
 
 
-def choose_layout(file: str, sample: Sequence[Mapping[str, Any]], columns: Mapping[str, str], need: Need) -> Layout:
-    """The layout of a file, from its first rows. One whose roles `--columns` names comes first."""
+def choose_layout(
+    file: str, sample: Sequence[Mapping[str, Any]], columns: Mapping[str, str], need: Need, gold: Collection[str] = ()
+) -> Layout:
+    """The layout of a file, from its first rows. One whose roles `--columns` names comes first. `gold` has no role."""
     merged: dict[str, Any] = {}
     for record in sample:
         merged |= {name: value for name, value in record.items() if cells.is_empty(merged.get(name))}
@@ -48,7 +52,7 @@ def choose_layout(file: str, sample: Sequence[Mapping[str, Any]], columns: Mappi
                 f"{file} has no column {path!r}.{nearest(path, merged)} Its columns: {brief_list(merged)}."
             )
 
-    row = Fields(merged, columns)
+    row = Fields({name: value for name, value in merged.items() if column_key(name) not in gold}, columns)
     allowed = [layout for layout in OWN_LAYOUTS.get(need, LAYOUTS) if not layout.only_for or need in layout.only_for]
     fitting = [layout for layout in allowed if layout.fits(row)]
     named = [layout for layout in fitting if any(columns.get(role) for role in layout.roles)]
@@ -68,7 +72,10 @@ def choose_layout(file: str, sample: Sequence[Mapping[str, Any]], columns: Mappi
             "`rmkit train-rm --loss-type binary` trains a reward model on such data."
         )
     problem = f"it holds {fitting[0].name}, with no pairs to compare" if fitting else "no known layout fits"
-    raise InputError(f"{file}: {problem}. Its columns are {brief_list(merged)}.{_advice(merged, fitting, need)}")
+    advice = _advice(merged, fitting, need)
+    if not fitting and file.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".xlsx")):
+        advice += f" If those are data, the table has no header: {HEADER_FIX}"
+    raise InputError(f"{file}: {problem}. Its columns are {brief_list(merged)}.{advice}")
 
 
 def _advice(record: Mapping[str, Any], fitting: list[Layout], need: Need) -> str:

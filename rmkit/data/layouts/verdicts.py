@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from rmkit.data.example import BadRow, Example
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build
+from rmkit.data.layouts.choices import option_columns
 from rmkit.data.layouts.fields import NAMES, Fields
 from rmkit.data.layouts.labels import SIGNED_COLUMNS
 from rmkit.data.layouts.row import Layout, Row
@@ -79,12 +81,34 @@ def _with_scores(row: Row, values: list[Any]) -> Example:
     return build(row, values, scores, rated=True)
 
 
+def lists_turns(rows: Sequence[Fields]) -> bool:
+    """Whether a file's cells are lists of turns. Elsewhere such a cell is an answer that was written as JSON."""
+    is_arena = False
+    listed = 0
+    for row in rows:
+        sides = [row.peek(role) for role in ("prompt", "response_a", "response_b")]
+        are_lists = [cells.is_strings(cells.structure(value)) for value in sides]
+        is_arena |= all(are_lists) or ARENA_FLAGS[0] in row.names
+        listed += sum(are_lists)
+    return is_arena and 2 * listed > 3 * len(rows)
+
+
+def _turns_in(cell: Any, name: str, is_listed: bool) -> Any:
+    """In a file of lists, a cell of plain text is one turn."""
+    value = cells.structure(cell)
+    if not is_listed or cells.is_strings(value) or not isinstance(cell, str):
+        return value
+    if cell.lstrip().startswith(('["', "['")):
+        raise BadRow(f"{name} starts as a list of turns and does not parse; a spreadsheet may have cut it")
+    return [cell]
+
+
 def _with_arena_turns(row: Row, values: list[Any]) -> list[Any]:
     """Chatbot Arena lists each speaker's turns in a cell of its own. They become two whole conversations."""
-    questions = cells.structure(row.peek("prompt"))
+    questions = _turns_in(row.peek("prompt"), "the prompt", row.settings.lists_turns)
     if not cells.is_strings(questions):
         return values
-    sides = [cells.structure(value) for value in values]
+    sides = [_turns_in(value, "a response", row.settings.lists_turns) for value in values]
     if not all(cells.is_strings(answers) for answers in sides):
         return values
     if any(len(answers) != len(questions) for answers in sides):
@@ -116,9 +140,19 @@ def _merit_from_label(row: Row, values: list[Any]) -> list[float]:
     return MERIT[row.settings.labels.side(label, column, row.mapped["response_a"], row.mapped["response_b"])]
 
 
+def _fits(row: Fields) -> bool:
+    """`option_a` and `option_b` are no responses where they are among the options of a question."""
+    columns = paired_columns(row, "response_a", "response_b")
+    if columns is None or "response_a" in row.mapped:
+        return columns is not None
+    options = [column_key(name) for name in option_columns(row).values()]
+    has_verdict = any(map(row.has, ("label", "score_a", "votes", "votes_a", "share"))) or ARENA_FLAGS[0] in row.names
+    return columns[0] not in options or (len(options) == 2 and has_verdict)
+
+
 TWO_RESPONSES = Layout(
     "two responses and a verdict",
-    lambda row: paired_columns(row, "response_a", "response_b") is not None,
+    _fits,
     _read_two_responses,
     roles=("response_a", "response_b"),
     ranked=True,

@@ -37,6 +37,8 @@ def read_csv(file: IO[str], path: Path, hints: Hints) -> Records:
     separators = "\t,;|" if {".tsv", ".txt"} & set(path.suffixes) else ",;\t|"
     headers = {separator: _likeliest_header(head, separator, hints) for separator in separators}
     separator = max(separators, key=lambda each: (hints.count_known(headers[each]), len(headers[each])))
+    if not hints.count_known(headers[separator]):  # with no header, it is the one that makes the rows equally wide
+        separator = next((each for each in separators if _is_even(head, each)), separator)
     if separator == "\t" and _is_unquoted_tsv(head):
         return table_records(_unquoted_rows(file), path, hints)
     later_names = headers[separator][1:]
@@ -63,6 +65,11 @@ def _head_rows(head: list[str], separator: str) -> Records:
 def _likeliest_header(head: list[str], separator: str, hints: Hints) -> list[str]:
     rows = [row.value for row in _head_rows(head, separator) if not isinstance(row.value, BadRow)]
     return max(rows, key=hints.count_known, default=[])
+
+
+def _is_even(head: list[str], separator: str) -> bool:
+    widths = {len(row.value) for row in _head_rows(head, separator) if not isinstance(row.value, BadRow) and row.value}
+    return len(widths) == 1 and widths != {1}
 
 
 def _is_unquoted_tsv(head: list[str]) -> bool:

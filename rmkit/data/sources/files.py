@@ -17,7 +17,7 @@ from rmkit.data.remarks import Kind, Remark
 from rmkit.data.sources.csv_files import has_known_header, read_csv
 from rmkit.data.sources.json_files import read_json
 from rmkit.data.sources.records import Hints, Part, Records
-from rmkit.data.sources.text_files import detect_encoding, open_text, read_lines
+from rmkit.data.sources.text_files import Guess, guess_encoding, open_text, read_lines
 from rmkit.errors import InputError, clipped
 
 STARTS_LIKE_JSON = re.compile(r'\ufeff?\s*(\[\s*){0,2}\{\s*"')
@@ -82,12 +82,12 @@ def file_part(path: Path, subset: str, hints: Hints) -> Part:
     read_binary = BINARY_FORMATS.get(suffix(path))
 
     @cache
-    def encoding() -> str:
-        return hints.encoding or detect_encoding(path)
+    def guess() -> Guess | None:
+        return None if hints.encoding else guess_encoding(path)
 
     def records() -> Records:
         try:
-            yield from read_binary(path, hints) if read_binary else _text_records(path, encoding(), hints)
+            yield from read_binary(path, hints) if read_binary else _text_records(path, guess(), hints)
         except InputError:
             raise
         except DAMAGE as error:
@@ -98,7 +98,8 @@ def file_part(path: Path, subset: str, hints: Hints) -> Part:
     return Part(str(path), subset, "row" if read_binary else "line", records, lambda: file_fingerprint(path))
 
 
-def _text_records(path: Path, encoding: str, hints: Hints) -> Records:
+def _text_records(path: Path, guess: Guess | None, hints: Hints) -> Records:
+    encoding = guess.encoding if guess else hints.encoding or "utf-8"
     with open_text(path, encoding) as file:
         is_json = STARTS_LIKE_JSON.match(file.read(4096))
         file.seek(0)
@@ -108,5 +109,7 @@ def _text_records(path: Path, encoding: str, hints: Hints) -> Records:
             yield from records
             return
         remark = Remark(Kind.ENCODING, encoding)
+        if guess and guess.words and not encoding.startswith("utf"):
+            remark = Remark(Kind.GUESSED_ENCODING, f"{encoding}, which gives {' '.join(map(repr, guess.words))}")
         for record in records:
             yield record._replace(remarks=(*record.remarks, remark))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from itertools import chain, islice
 from pathlib import Path
@@ -11,6 +12,13 @@ from rmkit.data.sources.records import Hints, Record, Records, column_key
 from rmkit.errors import InputError, brief
 
 HEADER_SEARCH_ROWS = 20
+NUMBERED_COLUMN = re.compile(r"column_\d+")
+# A sentence or a number, which no column is named.
+DATA_CELL = re.compile(r"\S+(\s+\S+){4}.*|.*[.?!。？！]|.{60,}|[-+]?\d+([.,]\d+)?", re.DOTALL)
+HEADER_FIX = (
+    "add a first row that names the columns, such as prompt,chosen,rejected, or name them by their place, "
+    "as in --columns prompt=column_1,chosen=column_2,rejected=column_3."
+)
 
 
 def table_records(rows: Records, path: Path, hints: Hints) -> Records:
@@ -22,12 +30,38 @@ def table_records(rows: Records, path: Path, hints: Hints) -> Records:
         yield from head
         return
     header = max(readable, key=lambda row: (hints.count_known(row.value), sum(map(bool, row.value))))
+    is_numbered = any(map(NUMBERED_COLUMN.fullmatch, hints.known_columns))
+    is_data = _is_data(header, readable, hints)
+    if is_numbered and (is_data or not hints.count_known(header.value)):
+        for row in chain(head, rows):
+            yield row if isinstance(row.value, BadRow) else row._replace(value=_numbered_cells(row.value))
+        return
+    if is_data:
+        first = ", ".join(brief(cell[:40]) for cell in readable[0].value[:4])
+        raise InputError(f"{path} seems to have no header, as its first row holds {first}. To read it, {HEADER_FIX}")
     names = _column_names(header, path)
     for row in chain(head[head.index(header) + 1 :], rows):
         if isinstance(row.value, BadRow):
             yield row
         elif row.value != header.value:  # files that were joined repeat their header
             yield row._replace(value=_named_cells(names, row.value))
+
+
+def _is_data(header: Record, head: list[Record], hints: Hints) -> bool:
+    """Whether the row that is most like a header is data. A label such as `positive` is also a column's name."""
+    cells = [cell.strip() for cell in header.value]
+    known = [index for index, cell in enumerate(cells) if hints.count_known([cell])]
+    has_data = any(DATA_CELL.fullmatch(cell) for cell in cells)
+    if not known:
+        return has_data or any(cell and cells.count(cell) > 1 for cell in cells)
+    others = [row.value for row in head if row.value != header.value]
+    recurs = all(any(row[index : index + 1] == [header.value[index]] for row in others) for index in known)
+    follows_data = head[0] is not header and sum(map(bool, head[0].value)) >= sum(map(bool, cells))
+    return has_data and (recurs or (follows_data and len(known) == 1))
+
+
+def _numbered_cells(cells: list[str]) -> dict[str, str]:
+    return {f"column_{number}": cell for number, cell in enumerate(cells, 1)}
 
 
 def _has_text(cells: list[str]) -> bool:

@@ -7,22 +7,23 @@ import gzip
 import io
 import re
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from rmkit.data.example import BadRow
 from rmkit.data.sources.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Records, check_expansion
 from rmkit.errors import InputError
 
 CHUNK = 1 << 20
-SAMPLE_BYTES = 1 << 16
-WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Other Latin code pages, such as cp1250, are left to --encoding: with them, chardet misreads Windows-1252.
-LEGACY_ENCODINGS = (
-    *("cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874"),
-    *("gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
-)
-LONG_ASCII_RUN = re.compile(rb"([\x00-\x7f]{16})[\x00-\x7f]+([\x00-\x7f]{16})")
-NON_LATIN_WORD = re.compile(rb"[\x80-\xff]{3}")
+SAMPLE_BYTES = 200_000  # as many as chardet looks at
+PIECE_BYTES = 4096
+WORD_BEYOND_ASCII = re.compile(r"\w{0,12}[^\x00-\x7f\ufeff]\w{0,12}")
+
+
+class Guess(NamedTuple):
+    """An encoding, with words by which a reader can tell whether it is the right one."""
+
+    encoding: str
+    words: list[str]
 
 
 class _CheckedGzip(gzip.GzipFile):
@@ -51,48 +52,39 @@ def _open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], _CheckedGzip(path)) if is_gzip else path.open("rb")
 
 
-def _non_ascii_sample(file: IO[bytes]) -> bytes:
-    """The bytes that tell encodings apart, with a little context. They may come anywhere in the file."""
-    sample = b""
-    while len(sample) < SAMPLE_BYTES:
-        chunk = file.read(CHUNK)
-        if not chunk:
+def _sample(file: IO[bytes]) -> bytes:
+    """The first lines that are not plain ASCII, wherever in the file they are. UTF-16 shows itself by its zeros."""
+    sample = bytearray()
+    for line in iter(lambda: file.readline(PIECE_BYTES), b""):
+        if not line.isascii() or b"\0" in line:
+            sample += line
+        if len(sample) >= SAMPLE_BYTES:
             break
-        if not chunk.isascii():
-            sample += LONG_ASCII_RUN.sub(rb"\1 \2", chunk)
-        elif not sample[-1:].isascii():
-            sample += chunk[:16]  # a character may straddle two chunks
-    return sample
+    return bytes(sample)
 
 
-def _is_mostly_utf8(sample: bytes) -> bool:
-    text = sample.decode("utf-8", "ignore")
-    bad_bytes = len(sample) - len(text.encode())
-    good_characters = len(text) - len(text.encode("ascii", "ignore"))
-    return bad_bytes <= good_characters
+def _is_utf8(sample: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(sample)  # its last character may be cut
+    except UnicodeDecodeError:
+        return False
+    return b"\0" not in sample[:4]
 
 
-def detect_encoding(path: Path) -> str:
-    """The name of a text file's codec."""
+def guess_encoding(path: Path) -> Guess | None:
+    """The encoding of a text file, or None if it is UTF-8."""
     with _open_bytes(path) as file:
-        head = file.read(200)
-        is_wide = b"\0" in head[:4] or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        file.seek(0)
-        sample = head if is_wide else _non_ascii_sample(file)
-    # Two cases are kept from chardet 7.8, which was measured to be wrong on them: it takes UTF-8 with one bad byte for
-    # a Windows code page, and it took 31 of 248 short Windows-1252 files, such as "à la carte", for another script.
-    if not is_wide and _is_mostly_utf8(sample):
-        return "utf-8"
-    if not is_wide and not NON_LATIN_WORD.search(sample):
-        return "cp1252"
+        sample = _sample(file)
+    if _is_utf8(sample):
+        return None
 
     import chardet
 
-    candidates = WIDE_ENCODINGS if is_wide else LEGACY_ENCODINGS
-    detected = chardet.detect(sample, include_encodings=candidates, compat_names=False, no_match_encoding=None)
-    if detected["encoding"] is None:
+    encoding = chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"]
+    if encoding is None:
         raise InputError(f"{path} is not text in a known encoding. If it is text, name its encoding with --encoding.")
-    return detected["encoding"]
+    words = WORD_BEYOND_ASCII.findall(sample.decode(encoding, "ignore"))
+    return Guess(encoding, list(dict.fromkeys(words))[:3])
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import jinja2
 
-from rmkit.data.example import BadRow, Message, ToolCall, as_turns
+from rmkit.data.example import BadRow, Message, ToolCall, as_turns, is_open_thought
 from rmkit.data.tokenize.pieces import (
     MARK,
     THINK_CLOSE,
@@ -35,6 +35,7 @@ CALLING_REPLY: Message = {"role": "assistant", "content": "", "tool_calls": [CAL
 TOOL_RESULT: Message = {"role": "tool", "content": "Ttt", "name": "fff", "tool_call_id": "a1b2c3d4e"}
 PARAMETERS = {"type": "object", "properties": {"kkk": {"type": "string", "description": "Ppp"}}, "required": ["kkk"]}
 TOOLS = [{"type": "function", "function": {"name": "fff", "description": "Ddd", "parameters": PARAMETERS}}]
+CUT = "\ue002"  # a private-use character, which templates pass through
 MOST_ERROR_CHARACTERS = 200
 
 
@@ -155,7 +156,7 @@ class ChatTemplate:
 
     def _locate(self, chat: Chat, text: str) -> Located:
         is_plain = all(len(message) == 2 and THINK_CLOSE not in message["content"] for message in chat.messages)
-        if is_plain and not chat.tools and not chat.kwargs:
+        if is_plain and not chat.tools and not chat.kwargs and not chat.continues:
             roles = tuple(message["role"] for message in chat.messages)
             located = fill_frame(self._frame(roles, chat.generation_prompt), chat, text)
             if located:
@@ -164,12 +165,17 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, dialect: Dialect) -> str:
         messages = chat.messages or as_turns("", "user")
+        if chat.continues and is_open_thought(messages[-1]["content"]):
+            text = self._render_open_thought(chat, dialect)
+            if text:
+                return text
         try:
             return self._tokenizer.apply_chat_template(
                 [dialect.spell(message) for message in messages],
                 tools=chat.tools,
                 chat_template=self._dated_source,
                 add_generation_prompt=chat.generation_prompt,
+                continue_final_message=chat.continues,
                 tokenize=False,
                 **(self._kwargs | chat.kwargs),
             )
@@ -177,6 +183,15 @@ class ChatTemplate:
             roles = ", ".join(message["role"] for message in messages[:8])
             cause = str(error)[:MOST_ERROR_CHARACTERS].rstrip(".")
             raise BadRow(f"the chat template refuses a conversation of {roles}: {cause}") from error
+
+    def _render_open_thought(self, chat: Chat, dialect: Dialect) -> str:
+        """Templates take reasoning that has not closed for the answer, and may put empty reasoning before it.
+
+        So it is closed, rendered and cut again. The text is empty if the template drops reasoning.
+        """
+        *earlier, begun = chat.messages
+        closed: Message = {**begun, "content": f"{begun['content']}{CUT}{THINK_CLOSE}{REPLY['content']}"}
+        return self._renderer(dialect)(replace(chat, messages=[*earlier, closed], continues=False)).rpartition(CUT)[0]
 
     def _renderer(self, dialect: Dialect) -> Callable[[Chat], str]:
         def render_or_empty(chat: Chat) -> str:

@@ -141,7 +141,12 @@ class Corpus:
 
     def __getitem__(self, position: int) -> Item:
         chunk, row = self._locate(int(self.index[position]))
-        return read_item(self._file.get_batch(chunk), row)
+        return self._item(self._file.get_batch(chunk), row)
+
+    def _item(self, batch: pa.RecordBatch, row: int) -> Item:
+        example, tree = read_item(batch, row)
+        self.tally.fill_columns(example)
+        return example, tree
 
     def __iter__(self) -> Iterator[Item]:
         """A pass by plain reads, which unlike the mapping leaves nothing resident."""
@@ -153,7 +158,7 @@ class Corpus:
                 if chunk != loaded:
                     batch = file.get_batch(chunk)
                     loaded = chunk
-                yield read_item(batch, row)
+                yield self._item(batch, row)
 
     @property
     def hashes(self) -> NDArray[np.uint64]:

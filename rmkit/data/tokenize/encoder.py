@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rmkit.data.example import BadRow, Example, digest
+from rmkit.data.example import BadRow, Example, digest, full_text
 from rmkit.data.tokenize.limits import ANSWER_LOST, Dropped, Limit, rejected_row
 from rmkit.data.tokenize.parsing import THINKING_OFF, ParsedSample, SampleParser, lead_to_answer
 from rmkit.data.tokenize.renderer import Draft, Renderer
@@ -142,11 +142,24 @@ class Encoder:
 
     def parse_sample(self, example: Example, prompt: Ids, sample: Sequence[int], stop: int | None) -> ParsedSample:
         """Sampled ids as a message. `sample` lacks its stop token, which is `stop` if there was one."""
+        prompt, sample = self.whole_answer(example, prompt, sample)
         if self.seq2seq:
             return self._parser.plain(example, [], sample)
         if not self.is_templated(example):
             return self._parser.plain(example, prompt.tolist(), sample)
         return self._parser.templated(self.renderer.format_for(example), example, prompt.tolist(), sample, stop)
+
+    def whole_answer(self, example: Example, prompt: Ids, sample: Sequence[int]) -> tuple[Ids, Sequence[int]]:
+        """The prompt and the sample, with the tokens of a begun answer moved from the one to the other."""
+        begun = self.renderer.as_fed(example).begun
+        if begun is None:
+            return prompt, sample
+        if self.seq2seq:
+            return prompt, [*self._text_tokenizer.user_text(full_text([begun]), False, set()), *sample]
+        draft = self._draft(replace(example, responses=[]))
+        offsets = self._text_tokenizer.with_offsets(draft.prompt.text, draft.masked, False).offsets
+        start = len(prompt) - sum(end > draft.answer_start for _, end in offsets)
+        return prompt[:start], [*prompt[start:].tolist(), *sample]
 
     def show(self, tree: Tree, branch: int = 0) -> list[tuple[str, bool]]:
         """A candidate exactly as the model gets it, as runs of (text, carries loss)."""

@@ -13,6 +13,7 @@ ANSWER_CUT = "answer-cut"
 NO_SEPARATOR = "no-separator"
 UNKNOWN_TOKENS = "unknown-tokens"
 CONVERTED = "form-converted"
+ALREADY_RENDERED = "already-rendered"
 OTHER_FORM = "other-form"
 # These are counted for each template, under the key that `about_template` makes.
 LOST = "lost"
@@ -59,6 +60,10 @@ def encoding_findings(
         NO_SEPARATOR: (rendering.NO_SEPARATOR, "have a prompt that runs straight into the answer, with no separator."),
         UNKNOWN_TOKENS: (rendering.UNKNOWN_TOKENS, "hold much text that the tokenizer reads as its unknown token."),
         CONVERTED: (rendering.FORM_CONVERTED, "were converted to the form that the reward model was trained on."),
+        ALREADY_RENDERED: (
+            rendering.ALREADY_RENDERED,
+            "hold a chat that is already rendered. It is not wrapped again.",
+        ),
         OTHER_FORM: (rendering.OTHER_FORM, "are messages, and the reward model was not trained with a chat template."),
     }
     findings = list(_template_findings(counts, texts, sampled))

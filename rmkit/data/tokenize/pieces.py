@@ -33,6 +33,7 @@ class Chat:
     tools: list[Any] | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     generation_prompt: bool = False
+    continues: bool = False  # the last turn is an answer that has only begun, and the text ends inside it
 
     def before(self, turn: int) -> Chat:
         """What the model is shown when it is about to write this turn."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from rmkit.data.example import BadRow, Example, Message, Text, as_turns
+from rmkit.data.rendered_chats import as_conversation, rendered_turns, sole_question
 from rmkit.data.tokenize import notes
 from rmkit.data.tokenize.chat_template import QUESTION, REPLY, ChatTemplate
 from rmkit.data.tokenize.control_tokens import ControlTokens, any_of
@@ -41,6 +42,8 @@ class Draft:
     masked: bool  # it spells control tokens, which were replaced by their stand-ins
     notes: set[str] = field(default_factory=set)
     lost_answer: str = ""  # the kind of piece without which a response is not what the row says
+    begun: Message | None = None  # the opening of the answer, with which the prompt's text ends
+    answer_start: int = 0  # where that opening starts in the prompt's text
 
 
 def _runs_together(prompt: str, response: str) -> bool:
@@ -65,6 +68,7 @@ class Renderer:
         self._rendering = rendering
         self._label = purpose.label
         self._generative = purpose.generative and not purpose.seq2seq
+        self._continues_answers = purpose.generative  # a reward model only reads whole ones
         added = tokenizer.added_tokens_decoder
         self._stops = {added[token].content for token in purpose.stop_ids if token in added}
         self._special = any_of(token.content for token in added.values() if token.special)
@@ -118,21 +122,70 @@ class Renderer:
 
     def is_templated(self, example: Example) -> bool:
         """Whether the example goes through the chat template. Text that is already rendered does not."""
-        prompt = self._in_trained_form(example).prompt
-        if not isinstance(prompt, str):
+        return self._is_templated(self.as_fed(example))
+
+    def _is_templated(self, example: Example) -> bool:
+        if not isinstance(example.prompt, str):
             return True
-        if not self._rendering.wraps_plain and not example.tools:
-            return False
-        first = self.controls.pattern.match(prompt.lstrip())
-        opens_rendered = first is not None and first[0] in self.format.example_text
+        return (self._rendering.wraps_plain or bool(example.tools)) and not self._is_rendered(example.prompt)
+
+    def _is_rendered(self, prompt: str) -> bool:
+        """Whether a text is in this template's format from its very start. One that only spells its tokens is not."""
+        first, *later = self.controls.pattern.findall(prompt) or [""]
+        opens = bool(first) and prompt.lstrip().startswith(first) and first in self._opening_tokens
+        if opens and first == self._tokenizer.bos_token:  # which other formats may have too
+            return self._answer_header in prompt or rendered_turns(prompt) is None
+        if opens and later:
+            return True
         generation_prompt = self.format.generation_prompt.strip()
-        ends_rendered = bool(generation_prompt) and prompt.rstrip().endswith(generation_prompt)
-        return not opens_rendered and not ends_rendered
+        return self._may_open_with_text and bool(generation_prompt) and prompt.rstrip().endswith(generation_prompt)
+
+    @cached_property
+    def _openings(self) -> list[str]:
+        """What stands before the first message, without and with a system message."""
+        chats = [self._default.probe(Chat(turns)) for turns in ([QUESTION], [SYSTEM, QUESTION])]
+        return [chat.text[: min(chat.spans.values())[0]] for chat in chats if chat.spans]
+
+    @cached_property
+    def _opening_tokens(self) -> set[str]:
+        found = {token for opening in self._openings for token in self.controls.pattern.findall(opening)}
+        return (found - {self.format.end_token}) | {self._tokenizer.bos_token}
+
+    @cached_property
+    def _may_open_with_text(self) -> bool:
+        bos = self._tokenizer.bos_token or ""
+        return not all(self.controls.pattern.match(text.removeprefix(bos).lstrip()) for text in self._openings)
+
+    def as_fed(self, example: Example) -> Example:
+        """The example in the form in which this model gets it."""
+        return self._in_trained_form(self._rendered_once(example))
+
+    def _rendered_once(self, example: Example) -> Example:
+        """A rendered chat stays as it is if it is in this model's format. In another it is read back as turns."""
+        if isinstance(example.prompt, str):
+            return as_conversation(example) if self._is_templated(example) else example
+        text = sole_question(example.prompt) if example.may_be_rendered else None
+        if text is None:
+            return example
+        turns = [as_turns(side, "") for side in (example.prompt, *example.responses)]
+        is_bare = not example.begun and all(len(side) == 1 and len(side[0]) == 2 for side in turns)
+        if is_bare and self._is_rendered(text) and self._awaits_answer(text):
+            return replace(example, prompt=text, responses=[side[0]["content"] for side in turns[1:]])
+        return as_conversation(example)
+
+    @property
+    def _answer_header(self) -> str:
+        return self.format.header.strip() or self.format.generation_prompt.strip()
+
+    def _awaits_answer(self, text: str) -> bool:
+        header = self._answer_header
+        _, found, answer = text.rpartition(header) if header else ("", "", "")
+        return bool(found) and not (self.format.end_token and self.format.end_token in answer)
 
     def _in_trained_form(self, example: Example) -> Example:
         """Messages as plain strings or the reverse, for a reward model that was trained on the other form."""
         trained_on = self._rendering.trained_on
-        if trained_on == "messages" and not example.is_chat:
+        if trained_on == "messages" and not example.is_chat and not self._is_rendered(str(example.prompt)):
             responses: list[Text] = [as_turns(response, "assistant") for response in example.responses]
             return replace(example, prompt=as_turns(example.prompt, "user"), responses=responses)
         if trained_on == "plain" and example.is_chat and not example.tools:
@@ -144,13 +197,16 @@ class Renderer:
 
     def draft(self, example: Example) -> Draft:
         """Render and check an example. One that the template rejects is a BadRow."""
-        given = self._in_trained_form(example)
-        draft = self._chat_draft(given) if self.is_templated(given) else self._plain_draft(given)
+        unwrapped = self._rendered_once(example)
+        given = self._in_trained_form(unwrapped)
+        draft = self._chat_draft(given) if self._is_templated(given) else self._plain_draft(given)
+        if unwrapped is not example:
+            draft.notes.add(notes.ALREADY_RENDERED)
         if draft.masked:
             draft.notes.add(notes.CONTROL_TOKENS)
-        if given is not example:
+        if given is not unwrapped:
             draft.notes.add(notes.CONVERTED)
-        elif example.is_chat and self._rendering.trained_on in ("plain", "unknown"):
+        elif given.is_chat and self._rendering.trained_on in ("plain", "unknown"):
             draft.notes.add(notes.OTHER_FORM)
         return draft
 
@@ -180,22 +236,40 @@ class Renderer:
         prompt = as_turns(example.prompt, "user")
         responses = [self._as_turns(response) for response in example.responses]
         tools = example.tools
-        masked = self.controls.spelled_in([prompt, responses, tools])
+        begun = [example.begun] if example.begun and self._continues_answers else []
+        masked = self.controls.spelled_in([prompt, begun, responses, tools])
         if masked:
             prompt = self.controls.mask(prompt)
+            begun = self.controls.mask(begun)
             responses = self.controls.mask(responses)
             tools = self.controls.mask(tools)
         chat = Chat(prompt, tools, example.template_kwargs or {}, generation_prompt=True)
         draft = Draft(example, Candidate("", [], []), [], templated=True, masked=masked)
         own = self._for_tools if tools else self._default
+        draft.begun = begun[0] if begun else None
         # With responses, each whole conversation is checked, and the prompt's rendering only shows where they begin.
         template, located = (own, own.probe(chat)) if responses else self._most_faithful(own, chat, draft)
         draft.prompt = Candidate(located.text, _spans(located, range(len(prompt))), [])
+        prompted = located.text
+        if begun:
+            self._continue(own, replace(chat, messages=prompt + begun, generation_prompt=False, continues=True), draft)
         for response in responses:
             whole = replace(chat, messages=prompt + response, generation_prompt=False)
             template, located = self._most_faithful(own, whole, draft)
-            draft.candidates.append(self._candidate(template, whole, located, draft, is_own=template is own))
+            own_prompt = prompted if template is own else None
+            draft.candidates.append(self._candidate(template, whole, located, draft, own_prompt))
         return draft
+
+    def _continue(self, own: ChatTemplate, chat: Chat, draft: Draft) -> None:
+        """Let the draft's prompt end inside the begun answer, which truncation then spares."""
+        template, located = self._most_faithful(own, chat, draft)
+        turn = len(chat.messages) - 1
+        draft.prompt = Candidate(located.text, _spans(located, range(turn)), [])
+        begun = chat.messages[turn]
+        if "reasoning_content" in begun or begun["content"].lstrip().startswith(THINK_OPEN):
+            draft.answer_start, _ = self._format_of(template).span(chat, located, turn)
+        else:
+            draft.answer_start = min(located.spans_of(turn), default=(len(located.text), 0))[0]
 
     def _real_losses(self, template: ChatTemplate, chat: Chat, located: Located) -> frozenset[Piece]:
         """Reasoning models are meant to forget their earlier reasoning, so that is no loss."""
@@ -226,7 +300,10 @@ class Renderer:
         draft.notes.update(notes.about_template(notes.LOST, self._label, piece.kind) for piece in losses)
         return template, located
 
-    def _candidate(self, template: ChatTemplate, chat: Chat, located: Located, draft: Draft, is_own: bool) -> Candidate:
+    def _candidate(
+        self, template: ChatTemplate, chat: Chat, located: Located, draft: Draft, prompted: str | None
+    ) -> Candidate:
+        """`prompted` is this template's text up to its generation prompt, where that is at hand."""
         asked = len(as_turns(draft.example.prompt, "user"))
         turns = len(chat.messages)
         candidate = Candidate(located.text, _spans(located, range(asked)), _spans(located, range(asked, turns)))
@@ -241,8 +318,9 @@ class Renderer:
                 draft.lost_answer = broken
             if broken or not self._generative:
                 continue
-            prompt = draft.prompt.text if turn == asked and is_own else None
-            start, end = turn_format.span(chat, located, turn, prompt)
+            start, end = turn_format.span(chat, located, turn, prompted if turn == asked else None)
+            if turn == asked and draft.begun:
+                start = _after_opening(draft.begun, draft.prompt.text, located.text, start)
             if turn == turns - 1:
                 missing = self._missing_end(turn_format, chat.messages[turn], located.text[start:end])
                 if missing:
@@ -260,6 +338,15 @@ class Renderer:
         end_token = self.end_token(turn_format, after_call="tool_calls" in message) or self._tokenizer.eos_token
         ends = filter(None, [end_token, self._tokenizer.eos_token, *self._stops])
         return "" if any(end in written for end in ends) else end_token or ""
+
+
+def _after_opening(begun: Message, prompt: str, text: str, turn_start: int) -> int:
+    """Where the assistant's own writing starts in a turn that was begun for it."""
+    if text.startswith(prompt):
+        return len(prompt)
+    last_words = begun["content"].rpartition(THINK_CLOSE)[2].strip().removeprefix(THINK_OPEN).strip()
+    found = text.find(last_words, turn_start)
+    return turn_start if found < 0 else found + len(last_words)
 
 
 def _spans(located: Located, turns: range) -> list[Span]:

@@ -139,4 +139,7 @@ def choose_rendering(tokenizer: Any, choice: str) -> Rendering:
             f"--chat-template {choice[:80]!r} is neither a file nor one of auto, none, {', '.join(BUILT_IN)}."
             + nearest(choice, BUILT_IN)
         )
-    return Rendering("file", file.read_text("utf-8-sig"), True)
+    try:
+        return Rendering("file", file.read_text("utf-8-sig"), True)
+    except UnicodeDecodeError:
+        raise InputError(f"--chat-template {choice} is not UTF-8 text. Save it as UTF-8.") from None

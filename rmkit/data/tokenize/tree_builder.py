@@ -76,6 +76,8 @@ class TreeBuilder:
         if draft.templated:
             prompt += self.tokenizer.closing_ids
         texts = [self.renderer.without_own_end(full_text(response)) for response in draft.example.responses]
+        if draft.example.begun:  # the encoder reads the opening, and the decoder writes the rest
+            texts = [text.removeprefix(full_text([draft.example.begun])) for text in texts]
         answers = [self.tokenizer.user_text(text, True, draft.notes, self.renderer.plain_end) for text in texts]
         refusal = self.limit.refusal(draft.example, max(map(len, [prompt, *answers])))
         if refusal:

@@ -49,6 +49,13 @@ SPEAKER_MARKERS = declare(
     meaning="The prompt is read as turns, and the chat template writes its own markers.",
     fix="Nothing. To keep the prompts as they are written, pass `--chat-template none`.",
 )
+OPTIONS_ADDED = declare(
+    "options-added",
+    "info",
+    threshold="A row has the options of a multiple-choice question, and its prompt does not list them.",
+    meaning="They are added to the prompt, one to a line, with their own labels or else with letters.",
+    fix="Nothing. To leave them out, pass `--columns options=`.",
+)
 ECHOED_PROMPT = declare(
     "echoed-prompt",
     "info",
@@ -98,9 +105,10 @@ MERGED_CELLS = declare(
 FILE_ENCODING = declare(
     "file-encoding",
     "info",
-    threshold="A text file is read in an encoding other than UTF-8.",
-    meaning="Unless --encoding names it, the encoding is detected from the bytes, which can be wrong for short files.",
-    fix="If the text looks garbled, name the right encoding with --encoding, or save the file as UTF-8.",
+    threshold="A text file is read in an encoding other than UTF-8. It is a warning if a code page was guessed.",
+    meaning="Unless --encoding names it, the encoding is guessed from the bytes. The guess can be wrong for a short "
+    "file, and for UTF-8 with a damaged byte.",
+    fix="If those words are garbled, name the right encoding with --encoding, such as cp1252 or utf-8.",
 )
 DUPLICATES = declare(
     "duplicates",

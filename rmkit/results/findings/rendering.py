@@ -49,7 +49,15 @@ CONTROL_TOKENS = declare(
     "info",
     threshold="A message spells one of the template's control tokens.",
     meaning="It was tokenised as ordinary text, so that neither data nor a policy can forge the end of a turn.",
-    fix="If the data is already rendered, pass --chat-template none.",
+    fix="Nothing. If such a text is a rendered chat, give it as the row's `prompt`, in a plain string.",
+)
+ALREADY_RENDERED = declare(
+    "already-rendered",
+    "info",
+    threshold="A prompt is a chat in another model's format, or most of a file's prompts are one user message that "
+    "holds a rendered chat.",
+    meaning="A chat in the model's own format is fed as it is. Any other is read as turns, and rendered anew.",
+    fix="Nothing.",
 )
 NO_SEPARATOR = declare(
     "no-separator",

@@ -1,8 +1,10 @@
+import gzip
+
 import pytest
 
 from rmkit.errors import InputError
 from rmkit.options.reading import Reading
-from tests.data.reading import findings, read
+from tests.data.reading import findings, read, warnings
 
 SAMPLES = [
     ("gbk", "天空是什么颜色？", "天空是蓝色的。"),
@@ -10,9 +12,16 @@ SAMPLES = [
     ("cp1251", "Какого цвета небо?", "Небо голубое."),
     ("euc_kr", "하늘은 무슨 색인가요?", "하늘은 파란색입니다."),
     ("big5", "天空是什麼顏色？", "天空是藍色的。"),
-    ("cp1252", "Perché è così?", "à la carte"),
-    ("cp1252", "It’s Bob’s", "“Größe”… 3 × 4"),
-    ("cp1252", "Really?", "“Well…”—no"),
+    ("cp1252", "Où se trouve le café préféré de votre frère ?", "À côté de l’hôtel et près de la forêt."),
+    ("cp1252", "Welche Größe hat die Tür?", "Die Tür ist höher als üblich."),
+    ("cp1250", "Gdzie leży Łódź?", "Łódź leży w środkowej Polsce i słynie z włókiennictwa."),
+    ("iso8859_2", "Gdzie leży Łódź?", "Łódź leży w środkowej Polsce i słynie z włókiennictwa."),
+    ("cp1250", "Kde leží Plzeň?", "Plzeň leží v západních Čechách a je známá svým pivem. Děkuji."),
+    ("cp1254", "Işık hızı nedir?", "Işığın boşluktaki hızı değişmez ve çok yüksektir."),
+    ("cp1257", "Kur yra Šiauliai?", "Šiauliai yra šiaurės Lietuvoje. Ačiū už klausimą apie šį miestą."),
+    ("cp1257", "Kur atrodas Rīga?", "Rīga atrodas pie jūras līča un ir Latvijas galvaspilsēta."),
+    ("cp1253", "Τι χρώμα έχει ο ουρανός;", "Ο ουρανός είναι γαλάζιος."),
+    ("cp866", "Какого цвета небо?", "Небо голубое."),
 ]
 FILLER = '{"prompt": "%s", "chosen": "a", "rejected": "b"}\n' % ("plain text " * 10_000)
 
@@ -25,21 +34,34 @@ def pair(prompt, chosen):
 def test_legacy_encodings_are_detected_and_named(tmp_path, encoding, prompt, chosen):
     (tmp_path / "a.csv").write_bytes(pair(prompt, chosen).encode(encoding))
     assert read(tmp_path / "a.csv") == [(prompt, chosen, "no")]
-    assert [finding.code for finding in findings(tmp_path / "a.csv")] == ["file-encoding"]
+    (finding,) = findings(tmp_path / "a.csv")
+    assert (finding.code, "--encoding" in finding.fix) == ("file-encoding", True)
+    assert finding.message.split("'")[1] in prompt + chosen
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_unusual_byte_may_come_late(tmp_path, encoding):
-    text = FILLER * 25 + '{"prompt": "café", "chosen": "a", "rejected": "b"}\n'
-    (tmp_path / "a.jsonl").write_bytes(text.encode(encoding))
-    assert read(tmp_path / "a.jsonl")[-1][0] == "café"
-    assert ("file-encoding" in [finding.code for finding in findings(tmp_path / "a.jsonl")]) == (encoding != "utf-8")
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-8-sig"])
+@pytest.mark.parametrize("prompt", ["Where is it?", "Gdzie leży Łódź? 上"])
+def test_unicode_needs_no_warning(tmp_path, encoding, prompt):
+    (tmp_path / "a.csv").write_bytes(pair(prompt, "here").encode(encoding))
+    assert read(tmp_path / "a.csv") == [(prompt, "here", "no")]
+    assert not warnings(tmp_path / "a.csv")
 
 
-def test_a_bad_byte_in_utf8_spoils_only_its_row(tmp_path):
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1250"])
+def test_the_first_unusual_byte_may_come_late(tmp_path, encoding, name):
+    late = "Łódź leży w środkowej Polsce i słynie z włókiennictwa."
+    content = (FILLER * 25 + f'{{"prompt": "{late}", "chosen": "a", "rejected": "b"}}\n').encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    assert read(tmp_path / name)[-1][0] == late
+    assert ("file-encoding" in [finding.code for finding in findings(tmp_path / name)]) == (encoding != "utf-8")
+
+
+def test_a_bad_byte_in_utf8_is_warned_of_and_can_be_skipped(tmp_path):
     good = "Größe,天空,no\n".encode()
     (tmp_path / "a.csv").write_bytes(b"prompt,chosen,rejected\n" + good * 4 + b"caf\xe9,a,b\n")
-    assert read(tmp_path / "a.csv", skip_bad_rows=True) == [("Größe", "天空", "no")] * 4
+    assert "utf-8" in warnings(tmp_path / "a.csv")[0].fix
+    assert read(tmp_path / "a.csv", encoding="utf-8", skip_bad_rows=True) == [("Größe", "天空", "no")] * 4
 
 
 def test_the_encoding_can_be_named(tmp_path):

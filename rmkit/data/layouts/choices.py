@@ -1,0 +1,168 @@
+"""The options of a multiple-choice question, which belong in its prompt."""
+
+from __future__ import annotations
+
+import re
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+from rmkit.data.example import BadRow, Example, Text, words
+from rmkit.data.layouts import cells
+from rmkit.data.layouts.fields import Fields
+from rmkit.data.layouts.row import Row
+from rmkit.data.layouts.splitting import ends_with_answer_marker
+from rmkit.data.remarks import Kind
+from rmkit.data.rendered_chats import rendered_turns
+from rmkit.data.sources.records import column_key
+
+# A column or key that holds one option: A, (b), option_c, choice 1, MedMCQA's opa, Social IQa's answerA.
+OPTION_NAME = re.compile(r"(?P<stem>(?:option|choice|opt|op|answer|ans|ending|sol)_?|\(?)(?P<label>[a-z]|\d{1,2})[.)]?")
+# These also name the two responses of a pair, or other things, so it takes three of them to make a question.
+UNSURE_STEMS = ("answer", "answer_", "ans", "ans_", "op", "op_")
+LABEL = r"(?<!\w)[(\[（]?(?:[A-Za-z]|\d{1,2}) ?[)\]）.．:：、-]"
+ITEM_START = re.compile(rf"(?:{LABEL}|(?:^|\n) *(?:[-*•]|[A-Z] )?)[\s*\"'$]*\Z")
+ENUMERATION = re.compile(r"(?:options|choices)\b[^\n]*\n?[^\n]*", re.IGNORECASE)
+CLOSING_CUE = re.compile(r"\s*\n(?:Answer|ANSWER|A|答案)[:：]\s*\Z")
+TEXT_KEYS = ("text", "content", "value", "option", "choice")
+LABEL_KEYS = ("label", "key", "letter", "id")
+
+
+class Option(NamedTuple):
+    label: str  # empty where the text has its own
+    text: str
+
+
+def option_columns(row: Fields) -> dict[str, str]:
+    """Columns that each hold one option, by label. They count up from A, 0 or 1."""
+    by_stem: dict[str, dict[str, str]] = {}
+    for name in row.rest():
+        found = OPTION_NAME.fullmatch(column_key(name))
+        if found and (found["stem"] or found["label"].isalpha()):
+            by_stem.setdefault(found["stem"], {})[found["label"].upper()] = name
+    for stem, names in by_stem.items():
+        for labels in (ascii_uppercase, map(str, range(27)), map(str, range(1, 27))):
+            run = {}
+            for label in labels:
+                if label not in names:
+                    break
+                run[label] = names[label]
+            if len(run) >= (3 if stem in UNSURE_STEMS else 2):
+                return run
+    return {}
+
+
+def add_options(row: Row, example: Example) -> None:
+    """List the row's options after its question, unless the prompt has them. Their columns stay with the row."""
+    if row.mapped.get("options") == "":
+        return
+    names = [row.name("options") or ""]
+    value = row.use("options")
+    if cells.is_empty(value):
+        columns = option_columns(row)
+        names = list(columns.values())
+        value = {label: row.column(column_key(name)) for label, name in columns.items()}
+    options = _read_options(cells.structure(value), is_named="options" in row.mapped)
+    if not options and "options" in row.mapped and not cells.is_empty(value):
+        raise BadRow(f"{names[0]} should list the options, as texts or by their labels")
+    if not options:
+        return
+    row.used.update(names)
+    if _lists(words(example.prompt), options):
+        return
+    prompt = _with_list(example.prompt, "\n".join(f"{label}. {text}" if label else text for label, text in options))
+    if prompt is None:
+        row.remark(Kind.UNUSED_COLUMN, ", ".join(names))
+    else:
+        row.remark(Kind.OPTIONS_ADDED, ", ".join(names))
+        example.prompt = prompt
+
+
+def _read_options(value: Any, is_named: bool) -> list[Option]:
+    """Empty for what is no list of options, such as a request's settings or an API's `choices`."""
+    if isinstance(value, str):
+        is_list = is_named or "\n" in value.strip() or len(re.findall(rf"{LABEL}|[|;]", value)) > 1
+        return [Option("", value.strip())] if is_list and not cells.is_empty(value) else []
+    if isinstance(value, dict):
+        return _from_mapping(value, is_named)
+    if not isinstance(value, list):
+        return []
+    if all(isinstance(item, dict) for item in value):
+        items = [Fields(item, {}) for item in value]
+        if any(item.names.keys() & {"finish_reason", "role"} for item in items):
+            return []
+        return _labelled([_first(item, LABEL_KEYS) for item in items], [_first(item, TEXT_KEYS) for item in items])
+    return _labelled([], value)
+
+
+def _from_mapping(value: dict[str, Any], is_named: bool) -> list[Option]:
+    fields = Fields(value, {})
+    texts = _first(fields, (*TEXT_KEYS, "choices"))
+    if isinstance(texts, list):  # ARC's {text: [...], label: [...]}
+        labels = _first(fields, LABEL_KEYS)
+        return _labelled(labels if isinstance(labels, list) else [], texts)
+    names = [OPTION_NAME.fullmatch(column_key(key)) for key in value]
+    if all(names):
+        labels = [name["label"] for name in names if name]
+        is_bare = all(len(key) == 1 for key in value)  # then the gold answer is spelled as the key is
+        return _labelled(list(value) if is_bare else [label.upper() for label in labels], list(value.values()))
+    return _labelled(list(value), list(value.values())) if is_named else []
+
+
+def _first(item: Fields, keys: tuple[str, ...]) -> Any:
+    return next((item.column(key) for key in keys if key in item.names), None)
+
+
+def _labelled(labels: list[Any], values: list[Any]) -> list[Option]:
+    """The data's own labels, or else letters. An empty option is padding, and the others keep their labels."""
+    if any(isinstance(value, list | dict) for value in values):
+        return []
+    texts = ["" if cells.is_null(value) else cells.string(value, "an option").strip() for value in values]
+    own = [str(label) for label in labels if isinstance(label, str | int) and not isinstance(label, bool)]
+    if len(set(own)) != len(texts):
+        own = list(ascii_uppercase) if len(texts) <= len(ascii_uppercase) else [str(n + 1) for n in range(len(texts))]
+    options = [Option(label, text) for label, text in zip(own, texts, strict=False) if text]
+    if len(options) < 2 or all(text.strip("().") == label for label, text in options):
+        return []
+    if all(_own_label(text) == label.upper() for label, text in options):
+        return [Option("", text) for _, text in options]
+    return options
+
+
+def _own_label(text: str) -> str:
+    """The letter with which an option begins, as in `(B) plum`."""
+    found = re.match(LABEL, text)
+    return re.sub(r"\W", "", found[0]).upper() if found else ""
+
+
+def _lists(prompt: str, options: list[Option]) -> bool:
+    """Whether the prompt offers each option. That it mentions them, as a sum mentions its numbers, is not enough."""
+    if len(options) == 1:
+        return " ".join(options[0].text.split()) in " ".join(prompt.split())
+    texts = [text if label else re.sub(LABEL, "", text, count=1).strip() for label, text in options]
+    if all(_is_item(text, prompt) for text in texts):
+        return True
+    return any(all(text in listed for text in texts) for listed in ENUMERATION.findall(prompt))
+
+
+def _is_item(text: str, prompt: str) -> bool:
+    start = prompt.find(text)
+    while start >= 0:
+        if start and ITEM_START.search(prompt, max(start - 16, 0), start):
+            return True
+        start = prompt.find(text, start + max(len(text), 1))
+    return False
+
+
+def _with_list(prompt: Text, listed: str) -> Text | None:
+    """None where the list has no place: there is no question, or the prompt ends in a template's own text."""
+    if isinstance(prompt, str):
+        cue = CLOSING_CUE.search(prompt[-200:])
+        if cue:
+            return f"{prompt.removesuffix(cue[0])}\n{listed}{cue[0]}"
+        is_framed = ends_with_answer_marker(prompt) and not prompt.rstrip().endswith(":")
+        return None if is_framed or rendered_turns(prompt) else f"{prompt.rstrip()}\n\n{listed}"
+    asked = max((index for index, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
+    question = None if asked is None else _with_list(prompt[asked]["content"], listed)
+    if asked is None or not isinstance(question, str):
+        return None
+    return [*prompt[:asked], {**prompt[asked], "content": question}, *prompt[asked + 1 :]]
