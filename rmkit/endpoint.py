@@ -12,11 +12,12 @@ import random
 import re
 import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from typing import Any, Self, TypeVar
 
 import anyio
@@ -201,11 +202,21 @@ class Endpoint:
         if not requests:
             return []
         what = what or f"{len(requests)} {self._role.gives}s"
+        positions: dict[Future[Response], int] = {}
+        results: dict[int, T] = {}
         with self.connect(concurrency) as start:
-            futures = [start(request) for request in requests]
-            arriving = as_completed(futures, f"{what} from the {self._role.noun} at {self.url}")
-            results = {future: read(future.result()) for future in arriving}
-        return [results[future] for future in futures]
+
+            def started() -> Iterator[Future[Response]]:
+                for position, request in enumerate(requests):
+                    future = start(request)
+                    positions[future] = position
+                    yield future
+
+            waiting_for = f"{what} from the {self._role.noun} at {self.url}"
+            # Some requests wait for a slot, so that none stays empty while a response is read.
+            for future in as_completed(started(), waiting_for, at_once=2 * concurrency):
+                results[positions.pop(future)] = read(future.result())
+        return [results[position] for position in range(len(requests))]
 
     @contextmanager
     def connect(self, concurrency: int) -> Iterator[Start]:
@@ -324,17 +335,25 @@ def _cancel(futures: set[Future[Response]]) -> None:
         future.cancel()
 
 
-def as_completed(futures: Sequence[Future[T]], what: str = "", patience: float = math.inf) -> Iterator[Future[T]]:
+def as_completed(
+    futures: Iterable[Future[T]], what: str = "", patience: float = math.inf, at_once: int | None = None
+) -> Iterator[Future[T]]:
     """Each future as it ends, in a wait that a signal can end. A long one is logged as "Waiting for `what`".
 
-    Raises TimeoutError if none ends for `patience` seconds.
+    It holds at most `at_once` of `futures` at a time. It raises TimeoutError if none ends for `patience` seconds.
     """
     ended: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
-    for future in futures:
-        future.add_done_callback(ended.put)
+    untaken = iter(futures)
+
+    def take(count: int | None) -> int:
+        taken = list(islice(untaken, count))
+        for future in taken:
+            future.add_done_callback(ended.put)
+        return len(taken)
+
+    remaining = take(at_once)
     started = last_end = time.monotonic()
     next_log = LOG_EVERY_SECONDS
-    remaining = len(futures)
     while remaining:
         waited = time.monotonic() - started
         if what and waited >= next_log:
@@ -348,4 +367,4 @@ def as_completed(futures: Sequence[Future[T]], what: str = "", patience: float =
             continue
         yield future
         last_end = time.monotonic()
-        remaining -= 1
+        remaining += take(1) - 1

@@ -190,8 +190,8 @@ def test_an_error_cancels_the_requests_that_wait_and_leaves_no_thread():
         raise RunError("refused")
 
     with server(400) as (url, seen), pytest.raises(RunError, match="refused"):
-        Endpoint(url, JUDGE, None).send([Request("/")] * 2000, refuse)
-    assert len(seen) < 1000
+        Endpoint(url, JUDGE, None).send([Request("/")] * 50, refuse)
+    assert len(seen) <= 2
     assert "rmkit-endpoint" not in [thread.name for thread in threading.enumerate()]
 
 

@@ -16,7 +16,6 @@ from rmkit.evaluation.served.policy import ServedPolicy
 from rmkit.generation.samples import Sampling
 from rmkit.models.encoders import encoder_for, prompt_encoder
 from rmkit.models.pretrained import Pretrained
-from rmkit.options.base import as_list
 from rmkit.options.compute import Compute
 from rmkit.options.policy_checks import CompareOptions
 from rmkit.options.served import is_served
@@ -114,8 +113,7 @@ class LocalContestant:
 
     def _sample(self, model: Model, examples: Sequence[Example]) -> list[Candidate]:
         options = self._options
-        stops = model.stops(options.stop_token, as_list(options.stop_token_id))
-        sampling = Sampling(options.max_new_tokens, stops, options.temperature, options.top_k, options.top_p)
+        sampling = model.sampling(options)
         label = f"Sampling the {self._role}"
         answers = sample_one_each(model, examples, sampling, options.seed, self._runtime.world, label)
         return [Candidate.sampled(answer) for answer in answers]

@@ -59,7 +59,7 @@ class _Completion(BaseModel):
 
 def completion_request(adapter: str, prompt: Ids, count: int, seed: int, sampling: Sampling) -> dict[str, Any]:
     """Every sampling field is given, because the server fills in the others from the model's generation config."""
-    return {
+    request: dict[str, Any] = {
         "model": adapter,
         "prompt": [prompt.tolist()],
         "n": count,
@@ -77,6 +77,14 @@ def completion_request(adapter: str, prompt: Ids, count: int, seed: int, samplin
         "logprobs": 0,
         "return_token_ids": True,
     }
+    if sampling.stop_strings:
+        request |= {
+            "stop": list(sampling.stop_strings.texts),
+            "include_stop_str_in_output": True,
+            "skip_special_tokens": False,  # a stop string may hold one
+            "spaces_between_special_tokens": False,
+        }
+    return request
 
 
 class VllmClient:
@@ -184,11 +192,11 @@ class VllmClient:
             raise self.failure(f"returned a sample of {len(ids)} tokens without a finite log-prob for each.")
         if not all(0 <= token < vocabulary for token in ids):
             raise self.failure(f"sampled a token outside the model's {vocabulary}, so it serves another model.")
-        stops = [place for place, token in enumerate(ids[: sampling.max_new_tokens]) if token in sampling.stops]
-        if not stops and len(ids) != sampling.max_new_tokens:
+        end = sampling.end(ids[: sampling.max_new_tokens])
+        if end is None and len(ids) != sampling.max_new_tokens:
             raise self.failure(
                 f"ended a sample after {len(ids)} of {sampling.max_new_tokens} tokens with no stop token "
                 f"(finish_reason: {choice.finish_reason}). Check its log, and its --max-model-len."
             )
-        length = stops[0] + 1 if stops else len(ids)
-        return Sample(np.array(ids[:length], np.int32), np.array(logps[:length], np.float32), bool(stops))
+        length = end or len(ids)
+        return Sample(np.array(ids[:length], np.int32), np.array(logps[:length], np.float32), end is not None)

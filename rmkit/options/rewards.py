@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 
 from rmkit.options.base import Numbers, PathValue
 from rmkit.options.keys import SEVERAL_HOSTS, check_keys
-from rmkit.options.keys import VARIABLE_NAME as VARIABLE_NAME
 from rmkit.options.labels import AttributeWeighting
 
 
@@ -30,7 +29,10 @@ class Rewarding(AttributeWeighting):
         "server on this machine gets RMKIT_API_KEY, and any other gets no key." + SEVERAL_HOSTS,
     )
     reward_timeout: float = Field(
-        default=300.0, gt=0, description="Maximum seconds for one request to a reward's URL, including retries."
+        default=300.0,
+        gt=0,
+        description="Maximum seconds for one request to a reward's URL, including retries. In `serve`, also for one "
+        "call of a reward function.",
     )
 
     @model_validator(mode="after")

@@ -12,10 +12,12 @@ from rmkit.data.tokenize.notes import encoding_findings
 from rmkit.results.findings import Finding, rendering, sample, scoring
 from rmkit.rewards.judge import FORCED, REUSED, cause_note
 from rmkit.rewards.rendered import FOREIGN_TOKENS, NOT_RENDERED
+from rmkit.rewards.variation import FEWEST_ANSWERS, member_findings
 from rmkit.rewards.verdicts import Verdict
 
 POSITION_BIAS_WARNING = 0.25
 FORCED_WARNING = 0.25
+FEWEST_ANSWERS_TO_LOG = 256  # a log looks after every call, so it waits for more evidence than a run does
 SENT_AS_TEXT = "sent-as-text"
 FIXES = {
     Verdict.UNREADABLE: scoring.JUDGE_UNREADABLE.fix,
@@ -32,13 +34,16 @@ FIXES_FOR_SAMPLES = {
 }
 
 
-def note_findings(notes: Counter[str], *, sampled: bool = False) -> Iterator[Finding]:
+def note_findings(
+    notes: Counter[str], *, sampled: bool = False, fewest_answers: int = FEWEST_ANSWERS
+) -> Iterator[Finding]:
     """What a model's encoder or a judge counted along the way. `sampled` says that a policy wrote the answers."""
     for finding in encoding_findings(notes, sampled=sampled):
         if sampled and finding.code in FIXES_FOR_SAMPLES:
             finding = replace(finding, fix=FIXES_FOR_SAMPLES[finding.code])
         yield finding
     yield from _served_findings(notes)
+    yield from member_findings(notes, fewest_answers)
     if notes[REUSED]:
         yield scoring.VERDICTS_REUSED(
             f"{notes[REUSED]} verdicts were reused from the cache, after the judge had repeated a sample of them."
@@ -89,7 +94,7 @@ class FindingLog:
 
     def log_new(self, notes: Counter[str], *, sampled: bool = False) -> None:
         """Log the findings in `notes` whose kind has not been logged yet."""
-        for finding in note_findings(notes, sampled=sampled):
+        for finding in note_findings(notes, sampled=sampled, fewest_answers=FEWEST_ANSWERS_TO_LOG):
             kind = (finding.code, finding.severity)
             if kind not in self._logged:
                 self._logged.add(kind)

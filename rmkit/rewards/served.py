@@ -20,7 +20,7 @@ from rmkit.options.compute import Compute
 from rmkit.options.rewards import Rewarding
 from rmkit.results.files import plain
 from rmkit.rewards.base import Reward, SampledIds, Scores, TrainingProgress
-from rmkit.rewards.function import column_lists
+from rmkit.rewards.function import column_lists, one_row_each
 from rmkit.rewards.notes import SENT_AS_TEXT
 from rmkit.rewards.rendered import RenderedExample
 from rmkit.rewards.settings import ModelSettings
@@ -79,10 +79,7 @@ class ServedReward(Reward):
     def __call__(
         self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None
     ) -> list[Scores]:
-        groups = [
-            [_Row(example, text, list(ids[i][j]) if ids else None) for j, text in enumerate(example.responses)]
-            for i, example in enumerate(examples)
-        ]
+        groups = [self._rows(example, ids[index] if ids else None) for index, example in enumerate(examples)]
         rows = [row for group in groups for row in group]
         if not rows:
             return [np.zeros(0) for _ in examples]
@@ -94,6 +91,14 @@ class ServedReward(Reward):
         else:
             scores = self._ask_rmkit(groups if self.pairwise else _chunks(rows), training)
         return np.split(np.array(scores, np.float64), np.cumsum([len(group) for group in groups])[:-1])
+
+    def _rows(self, example: Example, ids: Sequence[list[int]] | None) -> list[_Row]:
+        """A function behind the URL gets what one in this process would: the written text, and its own columns."""
+        if self.uses_columns:
+            answers = [(row, row.responses[0]) for row in one_row_each([example])]
+        else:
+            answers = [(example, text) for text in example.responses]
+        return [_Row(row, text, list(ids[index]) if ids else None) for index, (row, text) in enumerate(answers)]
 
     def _post(self, route: str, bodies: Sequence[Body], concurrency: int = 1) -> list[Response]:
         def read(reply: Response) -> Response:

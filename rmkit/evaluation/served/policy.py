@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-from rmkit.data.example import Example, as_turns, continued, digest
+from rmkit.data.example import Example, as_turns, digest
 from rmkit.data.rendered_chats import as_conversation
 from rmkit.distributed.processes import World
 from rmkit.endpoint import POLICY, Endpoint, Request, Response, UnreachableError
@@ -17,6 +16,7 @@ from rmkit.generation.samples import Sampling
 from rmkit.options.base import as_list
 from rmkit.options.compute import Compute, Stopping
 from rmkit.options.served import ServedPolicyOptions
+from rmkit.rewards.rendered import CONTROL_TOKEN
 from rmkit.rewards.settings import base_url
 
 T = TypeVar("T")
@@ -43,6 +43,10 @@ class ServedPolicy:
         self._name_flag = name_flag
         if isinstance(options, Stopping) and as_list(options.stop_token_id):
             raise InputError("A server takes stop tokens as text. Use --stop-token in place of --stop-token-id.")
+        # Servers drop a stop string from the answer, and do not say which one matched. So those are cut here.
+        stops = options.stop_strings if isinstance(options, Stopping) else ()
+        self._control_stops = [text for text in stops if CONTROL_TOKEN.fullmatch(text)]
+        self._stop_strings = [text for text in stops if text not in self._control_stops]
         self.name = name or self._only_model()
 
     @property
@@ -70,18 +74,15 @@ class ServedPolicy:
         return isinstance(example.prompt, str) and self._options.chat_template == "none"
 
     def _whole(self, example: Example, reply: Reply) -> Reply:
-        """The reply with the opening that the prompt gave it. llama.cpp repeats that, and vLLM does not."""
         begun = None if self._is_sent_as_text(example) else as_conversation(example).begun
-        if begun is None or reply.text.startswith(begun["content"]):
-            return reply
-        return replace(reply, message=continued(begun, reply.message))
+        return reply.after(begun) if begun else reply
 
     def request(self, example: Example) -> Request:
         """What asks for an answer to `example`, without sampling fields."""
         options = self._options
         fields: dict[str, Any] = {"model": self.name}
-        if isinstance(options, Stopping) and options.stop_token:
-            fields["stop"] = [text.replace("\\n", "\n") for text in options.stop_token]
+        if self._control_stops:
+            fields["stop"] = self._control_stops
         if self._is_sent_as_text(example):
             return self.text_request(cast(str, example.prompt)).with_fields(**fields)
         example = as_conversation(example)
@@ -105,8 +106,10 @@ class ServedPolicy:
         return self._send(requests, self._reply, concurrency)
 
     def _reply(self, response: Response) -> Reply:
+        sent = response.request.body or {}
+        opening = sent["messages"][-1]["content"] if sent.get("continue_final_message") else ""
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            return read_reply(response.json())
+            return read_reply(response.json()).cut(self._stop_strings, opening)
         raise RunError(f"{self.url} did not answer with a completion: {self._endpoint.quoted(response.text)}")
 
     def _only_model(self) -> str:

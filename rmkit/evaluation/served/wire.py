@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rmkit.data.example import Example, Message, Text, ToolCall, full_text
+from rmkit.data.example import Example, Message, Text, ToolCall, continued, full_text, words
 from rmkit.evaluation.policy.rows import Candidate
 from rmkit.evaluation.text_metrics import WORD
+from rmkit.generation.answers import as_written, with_text
 
 STOPPED = ("stop", "eos", "eos_token", "stop_sequence", "tool_calls", "function_call")
 LEADING_REASONING = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)  # where the server leaves it in
@@ -24,6 +25,7 @@ class Reply:
     finished: bool
     length: int  # in tokens, without the stop token; in words if the server does not count
     prompt_tokens: int | None
+    written: str  # all that the model wrote, with its reasoning in tags
 
     @property
     def text(self) -> str:
@@ -40,7 +42,28 @@ class Reply:
         visible = self.message.copy()
         visible.pop("reasoning_content", None)  # a plain string has no place for it
         response: Text = [self.message] if example.is_chat else full_text([visible])
-        return Candidate(self.message, response, [], self.finished, self.length)
+        written: Text = [with_text(self.message, self.written)] if example.is_chat else self.written
+        return Candidate(self.message, response, [], self.finished, self.length, written=written)
+
+    def cut(self, stop_strings: Sequence[str], opening: str = "") -> Reply:
+        """Up to and including the first stop string. One in the `opening`, which the prompt gave, does not count."""
+        start = len(opening) if self.written.startswith(opening) else 0
+        ends = [place + len(stop) for stop in stop_strings if (place := self.written.find(stop, start)) >= 0]
+        if not ends:
+            return self
+        kept = self.written[: min(ends)]
+        length = round(self.length * (len(kept) - start) / (len(self.written) - start))
+        return Reply(_read_message({"content": kept}), True, length, self.prompt_tokens, kept)
+
+    def after(self, begun: Message) -> Reply:
+        """With the opening that the prompt gave it. llama.cpp repeats that, and vLLM does not."""
+        if self.written.startswith(begun["content"]):
+            return self
+        written = begun["content"] + self.written
+        if "reasoning_content" in self.message:
+            message = continued(begun, self.message)
+            return replace(self, message=message, written=_with_tags(message))
+        return replace(self, message=self.message | _read_message({"content": written}), written=written)
 
 
 def wire_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -68,19 +91,31 @@ def _wire_call(call: ToolCall, default_id: str) -> dict[str, Any]:
 def read_reply(completion: Any) -> Reply:
     """From the JSON of a chat completion or of a text completion."""
     choice = completion["choices"][0]
-    message = _read_message(choice["message"] if "message" in choice else {"content": choice["text"]})
+    fields = choice["message"] if "message" in choice else {"content": choice["text"]}
+    message = _read_message(fields)
+    is_reasoning_apart = fields.get("reasoning_content") or fields.get("reasoning")
+    written = _with_tags(message) if is_reasoning_apart else _content(fields)
     finished = choice["finish_reason"] in STOPPED
     usage = completion.get("usage") or {}
     length = len(WORD.findall(full_text([message])))
     if usage.get("completion_tokens"):
         length = usage["completion_tokens"] - finished
-    return Reply(message, finished, length, usage.get("prompt_tokens") or None)
+    return Reply(message, finished, length, usage.get("prompt_tokens") or None, written)
 
 
-def _read_message(fields: Any) -> Message:
+def _with_tags(message: Message) -> str:
+    return words(as_written([message]))
+
+
+def _content(fields: Any) -> str:
     content = fields.get("content") or fields.get("refusal") or ""
     if isinstance(content, list):
         content = "".join(part["text"] for part in content if part.get("type") in ("text", "output_text"))
+    return content
+
+
+def _read_message(fields: Any) -> Message:
+    content = _content(fields)
     reasoning = fields.get("reasoning_content") or fields.get("reasoning") or ""
     inline = LEADING_REASONING.match(content)
     if inline:
