@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from rmkit.app.failures import as_run_error
+from rmkit.console import log
 from rmkit.errors import InputError, RunError
 from rmkit.heap import imported
 from rmkit.options import online, policy_checks, reward_checks, reward_training, tools, training
 from rmkit.options.audit import AuditOptions
 from rmkit.options.base import Options
+from rmkit.options.compute import Compute
 from rmkit.options.deciding import Deciding
 from rmkit.options.inspect import InspectOptions
 from rmkit.options.sample import SampleOptions
 from rmkit.options.serve import ServeOptions
 from rmkit.results.record import Run
+from rmkit.rewards.user_modules import forget_user_modules
 from rmkit.training.signals import ending_on_sigterm
 
 
@@ -40,14 +43,25 @@ class Command:
             if self.on_bad_options:
                 self.on_bad_options(given, error)
             raise
+        forget_user_modules()
         try:
             with imported("rmkit.commands." + self.name.replace("-", "_")) as module:
-                run = module.main(options)
+                for notice in options.left_out.values():
+                    log.warning(notice)
+                run = module.main(_fitted(options))
         except (InputError, RunError, KeyboardInterrupt):
             raise
         except BaseException as error:  # a stray sys.exit(0) must not pass for success
             raise as_run_error(error, options) from error
         return replace(run, fail_on=options.fail_on) if isinstance(options, Deciding) else run
+
+
+def _fitted(options: Options) -> Options:
+    if not isinstance(options, Compute):  # it runs no model, and must not wait for torch
+        return options
+    from rmkit.app.fitting import fitted
+
+    return fitted(options)
 
 
 def _mark_history_broken(given: Mapping[str, Any], error: InputError) -> None:

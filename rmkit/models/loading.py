@@ -5,12 +5,14 @@ Every stored tensor is used, every trained tensor is named, and every requested 
 
 from __future__ import annotations
 
+import copy
+
 import torch
 
 from rmkit.console import log
 from rmkit.hardware import DTYPES, Hardware
 from rmkit.models import unrecorded_base
-from rmkit.models.base_model import load_base
+from rmkit.models.base_model import auto_class, load_base
 from rmkit.models.internals import Network, merge_adapter, unwrap
 from rmkit.models.library_errors import loading, quietly
 from rmkit.models.lora import add_adapter, check_adapter_coverage, describe_adapter
@@ -21,7 +23,7 @@ from rmkit.models.token_rows import check_rows_train, count_rows, resize_rows
 from rmkit.models.tuning import OnFinding, Tuning
 from rmkit.results.findings import Finding
 
-__all__ = ["Tuning", "load_merged", "load_model", "unwrap"]
+__all__ = ["Tuning", "count_weights", "load_merged", "load_model", "unwrap"]
 
 CPU = torch.device("cpu")
 
@@ -126,6 +128,14 @@ def load_model(
     if not pretrained.adapter:
         resize_rows(model, _rows_needed(count_rows(model), pretrained, None))
     return model.requires_grad_(False).eval()
+
+
+def count_weights(pretrained: Pretrained, scorer: bool) -> int:
+    """The size of the model that `load_model` gives, without any adapter. It is built empty, from the config alone."""
+    auto = auto_class(pretrained, scorer)
+    with loading(pretrained.base.path), torch.device("meta"):
+        model = auto.from_config(copy.deepcopy(pretrained.config), trust_remote_code=pretrained.trust_remote_code)
+    return int(model.num_parameters())
 
 
 def load_merged(pretrained: Pretrained, device: torch.device) -> Network:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import peft
@@ -19,7 +19,7 @@ from rmkit.models.pretrained import Pretrained
 from rmkit.models.token_rows import rows_to_train
 from rmkit.models.towers import Towers
 from rmkit.models.tuning import OnFinding, Tuning
-from rmkit.options.lora import ALL_LINEAR, PEFT_DEFAULT
+from rmkit.options.lora import ALL_LINEAR, PEFT_DEFAULT, Lora
 from rmkit.results import findings
 
 # Experts keep their gate and up projections in one tensor.
@@ -151,6 +151,24 @@ def add_adapter(model: Network, pretrained: Pretrained, tuning: Tuning, task: st
         raise InputError(
             f"LoRA cannot be added: {cause} Name other layers with --lora-target-modules, or use --no-lora."
         ) from error
+
+
+def differences_from_adapter(options: Lora, adapter: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each option that an existing adapter's config overrules, with what the adapter has instead."""
+    for name, key in (("lora_r", "r"), ("lora_alpha", "lora_alpha")):
+        if getattr(options, name) != adapter.get(key):
+            yield name, f"{key} {adapter.get(key)}"
+    if options.lora_dropout not in (0, adapter.get("lora_dropout")):  # 0 turns the adapter's own dropout off
+        yield "lora_dropout", f"dropout {adapter.get('lora_dropout') or 0}"
+    stored = adapter.get("target_modules") or []
+    layers = {stored} if isinstance(stored, str) else set(map(leaf, stored))
+    experts = set(map(leaf, adapter.get("target_parameters") or []))
+    wanted = {leaf(target) for target in options.lora_target_modules} - {ALL_LINEAR, PEFT_DEFAULT}
+    lacking = {target for target in wanted - layers if not {target, FUSED_IN_EXPERTS.get(target)} & experts}
+    if wanted and (lacking or layers - wanted):
+        yield "lora_target_modules", f"the targets {', '.join(sorted(layers | experts))}"
+    if options.lora_experts and not experts:
+        yield "lora_experts", "no experts among its targets"
 
 
 def check_adapter_coverage(model: Network, pretrained: Pretrained, tuning: Tuning, report: OnFinding) -> None:

@@ -9,18 +9,18 @@ from pydantic import Field, model_validator
 from rmkit.options.base import DATA, PathValue
 from rmkit.options.compute import Compute
 from rmkit.options.deciding import Deciding
-from rmkit.options.lora import Lora
+from rmkit.options.rates import AUDIT, Learning
 from rmkit.options.reading import DataPaths
 from rmkit.options.rendering import Overlong
 
-LORA_RATE = 1e-3
-FULL_RATE = 5e-5
 MIN_STEPS = 100
 MAX_EPOCHS = 4
 
 
-class AuditOptions(Deciding, Lora, Overlong, Compute):
+class AuditOptions(Deciding, Learning, Overlong, Compute):
     """Options of `audit`."""
+
+    rates = AUDIT
 
     model: PathValue = Field(description="The model that each fold starts from. It must not have seen --data.")
     data: DataPaths = Field(description=DATA)
@@ -32,7 +32,6 @@ class AuditOptions(Deciding, Lora, Overlong, Compute):
         default=0.5, gt=0, lt=1, description="Flag a row if its label is wrong with at least this probability."
     )
     batch_size: int = Field(default=16, gt=0, description="Examples per optimizer step, summed over all processes.")
-    learning_rate: float | None = Field(default=None, gt=0, le=1, description="The peak learning rate.")
     num_train_epochs: float | None = Field(default=None, gt=0, description="Passes of each model over its rows.")
     max_steps: int | None = Field(
         default=None, gt=0, description="Optimizer steps of each model. Overrides --num-train-epochs."
@@ -41,21 +40,13 @@ class AuditOptions(Deciding, Lora, Overlong, Compute):
         default=False, description="Recompute activations in the backward pass: less memory, slower steps."
     )
 
-    @property
-    def rate(self) -> float:
-        """The learning rate in use."""
-        return self.learning_rate or (LORA_RATE if self.lora else FULL_RATE)
-
     def epochs(self, rows: int) -> float:
         """Passes over `rows` training rows. More passes would begin to memorise the wrong labels."""
         return self.num_train_epochs or min(max(MIN_STEPS * self.batch_size / rows, 1), MAX_EPOCHS)
 
     @classmethod
     def default_texts(cls) -> dict[str, str]:
-        return {
-            "learning_rate": f"{LORA_RATE:g} with LoRA, {FULL_RATE:g} with --no-lora",
-            "num_train_epochs": f"1, or up to {MAX_EPOCHS} to reach {MIN_STEPS} steps",
-        }
+        return super().default_texts() | {"num_train_epochs": f"1, or up to {MAX_EPOCHS} to reach {MIN_STEPS} steps"}
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic.fields import FieldInfo
 
 from rmkit.errors import InputError, brief, clipped, nearest
+from rmkit.options.effects import without_effect
 from rmkit.options.keys import without_old_defaults
 from rmkit.options.paths import OBJECT_OPTIONS, anchored_option, follow_move, lived_in_memory
 from rmkit.options.yaml_files import read_yaml as read_yaml
 
 # These say how to start a run, not what it computes, so they must not carry over to a repeat or a resume.
 NOT_STORED = ("config", "out", "overwrite", "resume", "allow_reward_change")
+AUTOMATIC = "automatic"  # the key under which config.yaml repeats the values that the run chose by itself
+# Every release has written these into a run's config.yaml. Together, they tell a copy of one from a user's own file.
+ALWAYS_STORED = {"limit", "columns", "labels", "dataset_config", "dataset_split", "skip_bad_rows", "max_drop_share"}
+RUN_LENGTHS = {"num_train_epochs", "max_steps", "total_episodes"}  # one that is typed replaces any in a file
 # What other tools call an option, where the spelling is too far off for `nearest` to find it.
 OTHER_NAMES = {
     "lr": "learning_rate",
@@ -109,22 +115,37 @@ def stored_form(name: str, value: Any) -> Any:
     return value
 
 
-def _read_config(path: Any) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Layer:
+    """Options from one source."""
+
+    values: dict[str, Any]
+    is_of_a_run: bool = False  # then they include options that nobody asked for
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> _Layer:
+        return cls(dict(values), values.keys() >= ALWAYS_STORED)
+
+
+def _read_config(path: Any) -> _Layer:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"--config is {brief(path)}: it should be the path of a YAML file.")
     values = read_yaml(os.fspath(path))
     if "config" in values:
         raise InputError(f"{path} has the key `config`, but one file cannot include another. Merge the two.")
-    values = without_old_defaults(values, Path(path).expanduser())
-    return follow_move(values, Path(path).expanduser().parent)
+    file = Path(path).expanduser()
+    values = follow_move(without_old_defaults(values, file), file.parent)
+    if file.name == "config.yaml" and file.with_name("summary.json").is_file():
+        return _Layer(values, is_of_a_run=True)
+    return _Layer.of(values)
 
 
-def _config_of_resumed_run(values: Mapping[str, Any]) -> dict[str, Any]:
+def _config_of_resumed_run(values: Mapping[str, Any]) -> _Layer:
     out = values.get("out")
     if values.get("resume") is not True or not isinstance(out, str | os.PathLike):
-        return {}
+        return _Layer({})
     config = Path(out).expanduser() / "config.yaml"
-    return _read_config(config) if config.is_file() else {}
+    return _read_config(config) if config.is_file() else _Layer({})
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
@@ -149,16 +170,71 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, validate_default=True)
 
     not_offered: ClassVar[frozenset[str]] = frozenset()  # inherited options that this command does not have
+    automatic_from: ClassVar[tuple[str, ...]] = ()  # the options from which `automatic_values` follow
+
+    _recorded: dict[str, Any] = PrivateAttr(default={})  # automatic values that are those of an earlier run
+    _typed: frozenset[str] = PrivateAttr(default=frozenset())  # asked for in this call
+    _written: frozenset[str] = PrivateAttr(default=frozenset())  # asked for in the user's own file
+    _overridden: frozenset[str] = PrivateAttr(default=frozenset())  # typed in place of a file's value or a default
+    _as_before: frozenset[str] = PrivateAttr(default=frozenset())  # the same as in the run that is resumed
+    _left_out: dict[str, str] = PrivateAttr(default={})
 
     config: PathValue | None = Field(default=None, description="A YAML file of options. Flags override it.")
 
     @classmethod
-    def layered(cls, given: Mapping[str, Any]) -> Self:
-        """Defaults, then the run being resumed, then YAML, then what was typed. Bad values raise InputError."""
-        values = dict(given)
-        if given.get("config"):
-            values = _read_config(given["config"]) | values
-        values = _config_of_resumed_run(values) | values
+    def layered(cls, given: Mapping[str, Any], *, unasked: Collection[str] = ()) -> Self:
+        """Defaults, then the run being resumed, then YAML, then what was typed. Bad values raise InputError.
+
+        So does an option that was asked for and has no effect. One that a run stored, that a flag has made idle, or
+        that the caller lists as `unasked`, is left out instead.
+        """
+        typed = _Layer.of(given)
+        file = _read_config(given["config"]) if given.get("config") else _Layer({})
+        resumed = _config_of_resumed_run(file.values | typed.values)
+        predates_mark = AUTOMATIC not in file.values
+        cls._take_automatic(typed)
+        of_file = cls._take_automatic(file)
+        of_resumed = cls._take_automatic(resumed)
+        if any(given.get(name) for name in RUN_LENGTHS):
+            for name in RUN_LENGTHS:
+                file.values.pop(name, None)
+        values = resumed.values | file.values | typed.values
+        cls._check_names(values, given)
+        options = cls._checked(values)
+
+        now = {name: stored_form(name, value) for name, value in options}
+        if resumed.values:
+            options._recorded = of_resumed
+        elif predates_mark and all(
+            now.get(name) == file.values.get(name, now.get(name)) for name in cls.automatic_from
+        ):
+            options._recorded = of_file  # today's defaults would not repeat that run
+        options._as_before = frozenset(name for name, value in resumed.values.items() if now[name] == value)
+        asked = values.keys() - options._as_before - set(unasked)
+        options._typed = frozenset(() if typed.is_of_a_run else asked & typed.values.keys())
+        options._written = frozenset(() if file.is_of_a_run else asked & file.values.keys())
+        options._overridden = frozenset(
+            name for name in typed.values if name in file.values or not cls.model_fields[name].is_required()
+        )
+        return options._leaving_out_idle()
+
+    @classmethod
+    def _take_automatic(cls, layer: _Layer) -> dict[str, Any]:
+        """Remove from a run's options the values that it chose by itself, unless they were edited, and return them."""
+        marked = layer.values.pop(AUTOMATIC, None)
+        if not isinstance(marked, Mapping):
+            marked = cls.unmarked_automatic_values(layer.values) if layer.is_of_a_run else {}
+        automatic = {
+            name: value
+            for name, value in marked.items()
+            if isinstance(value, float) and layer.values.get(name) in (value, None)
+        }
+        for name in automatic:
+            layer.values.pop(name, None)
+        return automatic
+
+    @classmethod
+    def _check_names(cls, values: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         for name in values:
             if name not in cls.model_fields:
                 raise InputError(f"There is no option {brief(name)} here.{cls._suggestion(name)}")
@@ -166,10 +242,38 @@ class Options(BaseModel):
                 raise InputError(
                     f"{flag(name)} was the Python object {values[name]}, which config.yaml cannot hold. Pass it again."
                 )
+
+    @classmethod
+    def _checked(cls, values: Mapping[str, Any]) -> Self:
         try:
             return cls(**values)
         except ValidationError as error:
             raise InputError(_explain(error, values)) from None
+
+    def _leaving_out_idle(self) -> Self:
+        """One at a time, because an option that is left out can leave another without effect."""
+        for name, need in without_effect(self):
+            if self._as_before >= {name, *need.deciding} & type(self).model_fields.keys():
+                continue  # a run goes on as it began
+            notice = self.refuse_if_asked(name, need.otherwise, need.deciding)
+            rest = self.model_copy(update={name: type(self).model_fields[name].default})
+            rest._left_out = self._left_out | {name: notice}
+            rest._overridden = self._overridden | {name}
+            return rest._leaving_out_idle()
+        return self
+
+    def refuse_if_asked(self, name: str, reason: str, deciding: Collection[str]) -> str:
+        """Refuse an option that has no effect, for a `reason` that lies in `deciding`, or return a notice of it."""
+        if name in self._typed:
+            raise InputError(f"{flag(name)} has no effect {reason}. Drop it.")
+        if name in self._written and self._overridden.isdisjoint(deciding):
+            raise InputError(f"{flag(name)} has no effect {reason}. Remove `{name}` from {self.config}.")
+        return f"{flag(name)} has no effect {reason}. It is ignored."
+
+    @property
+    def left_out(self) -> Mapping[str, str]:
+        """The options that `layered` put back to their defaults because they have no effect, each with a notice."""
+        return self._left_out
 
     @classmethod
     def offered_fields(cls) -> dict[str, FieldInfo]:
@@ -191,6 +295,11 @@ class Options(BaseModel):
         """The value that each such option takes in this run if it is not given. config.yaml records it."""
         return {}
 
+    @classmethod
+    def unmarked_automatic_values(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """What `automatic_values` were for a run with this config, in the releases that did not mark them."""
+        return {}
+
     def stored(self) -> dict[str, Any]:
         """What config.yaml holds: enough to repeat the run from any folder."""
         automatic = self.automatic_values()
@@ -198,6 +307,8 @@ class Options(BaseModel):
         for name, value in self:
             if name not in NOT_STORED:
                 values[name] = stored_form(name, automatic.get(name) if value is None else value)
+        if automatic:
+            values[AUTOMATIC] = {name: value for name, value in automatic.items() if getattr(self, name) is None}
         return values
 
 

@@ -148,10 +148,11 @@ def _checks(name: str, entry: _Entry, defaults: Mapping[str, Any], folder: Path)
     variants = {f"{name}/{label}": shared | {"model": model} for label, model in _named_models(entry, shared).items()}
     for check_name, given in (variants or {name: shared}).items():
         options = {key: anchored_option(key, value, folder) for key, value in given.items()}
-        try:
-            options_type.layered(options)
+        try:  # what several checks share need not have an effect on each
+            left_out = options_type.layered(options, unasked=shared if variants else shared.keys() - own).left_out
         except InputError as error:
             raise InputError(f"Check {name}: {error}") from None
+        options = {key: value for key, value in options.items() if key not in left_out}
         yield Check(check_name, entry.command, options, entry.require)
 
 

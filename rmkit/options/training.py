@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rmkit.options.base import Commas, Names, Numbers, PathValue, as_list
 from rmkit.options.compute import TrainingCompute
 from rmkit.options.deciding import Deciding
-from rmkit.options.lora import Lora
 from rmkit.options.policy_checks import StopChecks
+from rmkit.options.rates import DPO, SFT, Learning
 from rmkit.options.reading import DataPaths
 from rmkit.options.rendering import Overlong
 
 
-class Training(Deciding, Lora, Overlong, TrainingCompute):
+class Training(Deciding, Learning, Overlong, TrainingCompute):
     """What every training command takes."""
 
-    lora_rate: ClassVar[float]  # the default learning rate with LoRA
-    full_rate: ClassVar[float]  # and when every weight trains
     most_held_out: ClassVar[int] = 2000
 
     model: PathValue = Field(
@@ -48,7 +46,6 @@ class Training(Deciding, Lora, Overlong, TrainingCompute):
     )
     keep_best: bool = Field(default=False, description="Save the weights of the best evaluation, not the last ones.")
     batch_size: int = Field(default=16, gt=0, description="Examples per optimizer step, summed over all processes.")
-    learning_rate: float | None = Field(default=None, gt=0, le=1, description="The peak learning rate.")
     num_train_epochs: float = Field(default=1.0, gt=0, description="Number of passes over the data.")
     max_steps: int | None = Field(
         default=None, gt=0, description="Number of optimizer steps. Overrides --num-train-epochs."
@@ -81,25 +78,9 @@ class Training(Deciding, Lora, Overlong, TrainingCompute):
         default=(), description="Experiment trackers to log to: tensorboard, wandb, mlflow."
     )
 
-    @property
-    def default_rate(self) -> float:
-        """The learning rate if none is given."""
-        return self.lora_rate if self.lora else self.full_rate
-
-    @property
-    def rate(self) -> float:
-        """The learning rate in use."""
-        return self.learning_rate or self.default_rate
-
     @classmethod
     def default_texts(cls) -> dict[str, str]:
-        return {
-            "learning_rate": f"{cls.lora_rate:g} with LoRA, {cls.full_rate:g} with --no-lora",
-            "eval_limit": f"{cls.most_held_out} of --data, all of --eval-data",
-        }
-
-    def automatic_values(self) -> dict[str, Any]:
-        return {"learning_rate": self.default_rate}
+        return super().default_texts() | {"eval_limit": f"{cls.most_held_out} of --data, all of --eval-data"}
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:
@@ -107,10 +88,6 @@ class Training(Deciding, Lora, Overlong, TrainingCompute):
             raise ValueError("4-bit weights cannot be trained. Drop --no-lora or --load-in-4bit.")
         if self.resume and (self.overwrite or not self.out):
             raise ValueError("--resume needs the --out of the run to continue, and no --overwrite.")
-        if (self.keep_best or self.early_stopping_patience) and not self.eval_steps:
-            raise ValueError("--keep-best and --early-stopping-patience need --eval-steps.")
-        if self.eval_steps and not (self.eval_data or self.eval_split or self.eval_share):
-            raise ValueError("--eval-steps needs held-out data: pass --eval-data, or an --eval-share above 0.")
         return self
 
 
@@ -131,8 +108,7 @@ class Offline(Training):
 class TrainSftOptions(StopChecks, Offline):
     """Options of `train-sft`."""
 
-    lora_rate = 2e-4
-    full_rate = 2e-5
+    rates = SFT
     most_held_out = 200
 
     neftune_noise_alpha: float = Field(
@@ -143,6 +119,10 @@ class TrainSftOptions(StopChecks, Offline):
 class Referenced(Training):
     """Training that measures a policy against a reference."""
 
+    rates = DPO
+    lora_rate: ClassVar[float]
+    full_rate: ClassVar[float]
+
     ref_model: PathValue | None = Field(
         default=None, description="The reference model. By default, the policy as it is at the start."
     )
@@ -150,9 +130,6 @@ class Referenced(Training):
 
 class Preference(Referenced):
     """The losses of DPO and online DPO."""
-
-    lora_rate = 3e-5
-    full_rate = 1e-6
 
     beta: Numbers = Field(
         default=(0.1,),

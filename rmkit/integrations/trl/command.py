@@ -9,6 +9,7 @@ from rmkit.console import is_main_process, log
 from rmkit.integrations.trl.arguments import parse
 from rmkit.integrations.trl.rules import Translation
 from rmkit.integrations.trl.translation import translate
+from rmkit.integrations.trl.trl_rules import ONLINE_DEFAULTS
 from rmkit.options.describe import command_line
 from rmkit.results.record import Run
 
@@ -27,7 +28,11 @@ def main(trainer: str, words: Sequence[str]) -> Run | str:
     dry_run = given.pop("dry_run", False)
     translation = translate(trainer, given)
     command = COMMANDS[translation.command]
-    command.options.layered(translation.options)  # so that a dry run refuses bad values too
+    # A dry run refuses bad values too. TRL accepts options that have no effect, so those are only left out.
+    for name, notice in command.options.layered(translation.options, unasked=translation.options).left_out.items():
+        translation.options.pop(name, None)
+        if name in given or name not in ONLINE_DEFAULTS:
+            translation.notices.append(notice)
     for notice in translation.notices:
         log.warning(f"Notice: {notice}")
     if dry_run:

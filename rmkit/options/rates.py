@@ -1,0 +1,105 @@
+"""The learning rate, whose default falls as the model grows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, PrivateAttr
+
+from rmkit.options.lora import Lora
+
+# Weights. The rates for the first size were measured here; those for the others follow published runs.
+SIZES = (150e6, 8e9, 70e9)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """A default learning rate at each of SIZES."""
+
+    lora: tuple[float, float, float]
+    full: tuple[float, float, float]
+
+    def at(self, weights: float, *, lora: bool) -> float:
+        """A power law between two sizes, and constant beyond the first and the last. It has one significant digit."""
+        rates = self.lora if lora else self.full
+        weights = min(max(weights, SIZES[0]), SIZES[-1])
+        below = 0 if weights < SIZES[1] else 1
+        share = math.log(weights / SIZES[below]) / math.log(SIZES[below + 1] / SIZES[below])
+        return float(f"{rates[below] * (rates[below + 1] / rates[below]) ** share:.0e}")
+
+    def __str__(self) -> str:
+        return (
+            f"{self.lora[0]:g} with LoRA, {self.full[0]:g} with --no-lora, up to {in_words(SIZES[0])} weights; "
+            f"falling to {self.lora[1]:g} and {self.full[1]:g} at {in_words(SIZES[1])}"
+        )
+
+
+PAIRS = Rates(lora=(5e-4, 5e-5, 2e-5), full=(5e-5, 5e-6, 2e-6))
+# For ratings, thumbs and attributes. Those losses see the scores' level, which a high rate throws about.
+LEVELS = Rates(lora=(1e-4, 2e-5, 1e-5), full=(1e-5, 2e-6, 1e-6))
+AUDIT = Rates(lora=(1e-3, 1e-4, 4e-5), full=PAIRS.full)
+SFT = Rates(lora=(2e-4, 1e-4, 5e-5), full=(2e-5, 1e-5, 5e-6))
+DPO = Rates(lora=(3e-5, 5e-6, 5e-6), full=(1e-6, 5e-7, 2e-7))
+GRPO = Rates(lora=(3e-5, 1e-5, 5e-6), full=(1e-6, 1e-6, 5e-7))
+
+
+def in_words(weights: float) -> str:
+    """A model's size as its name would give it, such as 135M."""
+    unit, letter = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if weights >= pair[0] * 0.9995)
+    return f"{weights / unit:.3g}{letter}" if weights < 1e12 else f"{weights / unit:.0f}{letter}"
+
+
+class Learning(Lora):
+    """The learning rate of a command that trains."""
+
+    rates: ClassVar[Rates]
+    automatic_from = ("model", "lora", "loss_type", "attributes")
+    _weights: int = PrivateAttr(default=0)
+
+    learning_rate: float | None = Field(default=None, gt=0, le=1, description="The peak learning rate.")
+
+    def for_model_of(self, weights: int) -> Self:
+        """These options, with the defaults for a model of so many weights."""
+        sized = self.model_copy()
+        sized._weights = weights
+        return sized
+
+    @classmethod
+    def rates_for(cls, values: Mapping[str, Any]) -> Rates:
+        """The defaults that go with these options."""
+        return cls.rates
+
+    @property
+    def default_rate(self) -> float:
+        """The learning rate of a new run that is given none."""
+        return self.rates_for(dict(self)).at(self._weights, lora=self.lora)
+
+    @property
+    def rate(self) -> float:
+        """The learning rate in use."""
+        return self.learning_rate or self.automatic_values()["learning_rate"]
+
+    def describe_rate(self) -> str:
+        """A sentence on the rate in use, and where it comes from."""
+        default = (
+            f"default for a model of {in_words(self._weights)} weights with {'LoRA' if self.lora else '--no-lora'}"
+        )
+        if self.rate == self.default_rate:
+            return f"Learning rate: {self.rate:g}, the {default}."
+        origin = "as given" if self.learning_rate else "as recorded"
+        return f"Learning rate: {self.rate:g}, {origin}. The {default} is {self.default_rate:g}."
+
+    @classmethod
+    def default_texts(cls) -> dict[str, str]:
+        return {"learning_rate": str(cls.rates)}
+
+    def automatic_values(self) -> dict[str, Any]:
+        return {"learning_rate": self.default_rate} | self._recorded
+
+    @classmethod
+    def unmarked_automatic_values(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Those releases gave every model the rate of the smallest size."""
+        return {"learning_rate": cls.rates_for(config).at(0, lora=config.get("lora", True))}
