@@ -8,7 +8,10 @@ from typing import Any
 
 import huggingface_hub
 
+from rmkit.app.independence import warn_of_export
+from rmkit.app.lineage import record_for_export
 from rmkit.app.publishing import Reproduction, links_from, reload_and_compare
+from rmkit.app.seen_prompts import keep_trained_prompts
 from rmkit.console import log
 from rmkit.errors import InputError, RunError
 from rmkit.hardware import Hardware
@@ -84,7 +87,7 @@ def _write_model(
 
 def _export_record(pretrained: Pretrained, written: dict[str, Any], out: Path, merges: bool) -> dict[str, Any]:
     """The run's record, with its base and reference as seen from `out`. Their signatures stay the recorded ones."""
-    record = dict(written)
+    record = written | record_for_export(pretrained)
     record["load_in_4bit"] = pretrained.trained_in_4bit and not merges
     record["links"] = dict(record.get("links", {}))
     if merges:
@@ -137,6 +140,7 @@ def _export(pretrained: Pretrained, run: Run, out: Path, options: ExportOptions)
         raise InputError("--calibrate and --attribute-weights change the merged model's head. Drop --no-merge.")
     with staged_model(out) as draft:
         record = _write_model(pretrained, hardware, draft, merges, folding)
+        keep_trained_prompts(pretrained, draft)
         files = sorted({"README.md", *(file.name for file in draft.iterdir())})
         write_json(draft / RECORD, _export_record(pretrained, record, out, merges) | {"files": files})
         verdict = run.summary["verdict"]
@@ -173,6 +177,7 @@ def main(options: ExportOptions) -> Run:
     if not pretrained.is_local or not pretrained.record:
         raise InputError(f"{options.run} is not a training run of rmkit. Name the --out of one, or a checkpoint.")
     run = _training_run(pretrained)
+    warn_of_export(pretrained, run.decision)
     with claimed_model_folder("--out", Path(options.out), inputs_of(options), overwrite=options.overwrite) as out:
         try:
             files = _export(pretrained, run, out, options)
