@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.text import Text
 
 IN_NOTEBOOK = Console().is_jupyter
 # A notebook paints stderr red, and rich's own Jupyter mode makes each line an output of its own that does not wrap.
@@ -25,7 +26,7 @@ LEVEL_STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
 
 
 class Advance(Protocol):
-    """Reports that `count` more items are done. `note` is shown beside the count."""
+    """Reports that `count` more items are done. `note` is shown with the count."""
 
     def __call__(self, count: int = 1, note: str = "") -> None: ...
 
@@ -77,6 +78,14 @@ class _ProgressLines:
             log.info(f"{self._label} {position} {note}".rstrip())
 
 
+class _TerminalBar(Progress):
+    """The note has a line of its own: beside the bar, it would crowd out the count on a terminal of 80 columns."""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        yield from (Text(task.fields["note"]) for task in self.tasks if task.fields["note"])
+
+
 class _NotebookBar:
     """Progress as one output that is redrawn in place. It needs no widgets, and it appears only for slow loops."""
 
@@ -123,9 +132,12 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
         yield notebook_bar
         notebook_bar.finish()
     elif is_shown and console.is_terminal:
-        columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.fields[note]}"))
-        with Progress(label, *columns, console=console, transient=True) as bar:
+        columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        with _TerminalBar(label, *columns, console=console, transient=True) as bar:
             task = bar.add_task(label, total=total, completed=done, note="")
             yield lambda count=1, note="": bar.update(task, advance=count, note=note)
+        last = bar.tasks[0]
+        if last.fields["note"]:  # the bar is gone, and the last numbers should stay
+            log.info(f"{label} {last.completed:.0f}/{total} {last.fields['note']}")
     else:
         yield _ProgressLines(label, total, done)

@@ -130,6 +130,7 @@ def test_products_stop_tokens_gains_and_terms_are_there(show, project):
     page = show(project / "audit/report.html")
     assert page.inner_text(".products a") == "clean.jsonl"
     assert "suspicion is the probability" in page.inner_text("main")
+    assert "<|im_end|>" in show(project / "check-sft/report.html").inner_text("header .subjects")
     for command in ("online-dpo", "grpo", "compare", "sample"):
         gain = rmkit.Run.open(project / command).metrics["reward_gain"]
         assert f"{gain:+.3g}" in show(project / command / "report.html").locator(".tiles .value").all_inner_texts()

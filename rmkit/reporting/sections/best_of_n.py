@@ -25,6 +25,10 @@ PICKS = {
     "shortest": ("shortest", SERIES[3], "--"),
     "random": ("random", INK, ":"),
 }
+FORMAT_WITH_ONE_RANDOM = 3
+WITH_UNFINISHED = (
+    " Random includes the answers that did not stop. The rest of the page leaves those out, so its gains can differ."
+)
 
 
 def best_of_n(data: RunData) -> Section | None:
@@ -48,9 +52,14 @@ def best_of_n(data: RunData) -> Section | None:
         for point in listed
     ]
     note = (
-        f"The mean {curve['gold']} of the answer that is picked from N, with 95% intervals. "
+        f"The {curve['gold']} of the answer that is picked from N, as a mean with its 95% interval. "
         f"The oracle picks by the {curve['gold']} itself."
     )
+    if data.run.command == "sample":
+        counts_unfinished = data.run.summary["format"] < FORMAT_WITH_ONE_RANDOM
+        note += (
+            WITH_UNFINISHED if counts_unfinished else " Random is a random finished answer, as in the rest of the page."
+        )
     return table_section("Will optimising this reward help?", header, rows, note=note, charts=[_chart(curve)])
 
 
