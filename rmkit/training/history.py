@@ -19,7 +19,10 @@ PROGRESS_COLUMNS = {
 
 def progress_note(row: StepMetrics) -> str:
     """The step's numbers for the progress line, as far as its task has them."""
-    return ", ".join(text.format(row[column]) for column, text in PROGRESS_COLUMNS.items() if column in row)
+    note = ", ".join(text.format(row[column]) for column, text in PROGRESS_COLUMNS.items() if column in row)
+    if "objective/scores" in row and "objective/kl_k3" not in row:
+        return f"{note} (no KL at --beta 0)"  # it would cost a forward pass of the reference
+    return note
 
 
 def is_finite(row: StepMetrics) -> bool:

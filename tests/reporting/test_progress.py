@@ -5,8 +5,10 @@ import re
 
 import pytest
 from rich.console import Console
+from rich.text import Text
 
 from rmkit import console
+from rmkit.training.history import progress_note
 
 
 @pytest.mark.slow
@@ -25,8 +27,13 @@ def test_a_narrow_terminal_shows_the_count_and_the_whole_note(monkeypatch, caplo
     note = "reward -0.1234, length 212.5, KL 0.00123, loss -0.0000"
     with console.progress("Training", 12_000, 11_000) as advance:
         advance(1, note)
-    last_line = f"Training 11001/12000 {note}"
-    assert caplog.messages == [last_line]
-    bar = screen.getvalue().rpartition("Training 11001")[0]
-    assert "11001/12000" in bar
-    assert note in bar
+    assert caplog.messages == [f"Training 11001/12000 {note}"]
+    lines = Text.from_ansi(screen.getvalue()).plain.splitlines()
+    assert note in lines
+    assert any("━ 11001/12000" in line for line in lines)
+
+
+def test_a_kl_that_is_not_measured_is_said_to_be():
+    assert progress_note({"loss": 0.5}) == "loss 0.5000"
+    online = {"loss": 0.0, "objective/scores": 0.25, "val/length": 31}
+    assert progress_note(online) == "reward 0.25, length 31.0, loss 0.0000 (no KL at --beta 0)"
