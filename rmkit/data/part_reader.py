@@ -10,7 +10,7 @@ from typing import Any
 from rmkit.data.example import BadRow, Example, Text, digest, full_text
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build
-from rmkit.data.layouts.choices import add_options
+from rmkit.data.layouts.choices import add_options, find_nested_question
 from rmkit.data.layouts.fields import Fields, dig
 from rmkit.data.layouts.gold import GOLD_NAMES, gold_columns
 from rmkit.data.layouts.labels import Labels
@@ -20,7 +20,7 @@ from rmkit.data.layouts.table import choose_layout
 from rmkit.data.layouts.unused import refuse_lost_prompt, unused_columns
 from rmkit.data.layouts.verdicts import TWO_RESPONSES, lists_turns
 from rmkit.data.layouts.votes import VOTED_NEEDS
-from rmkit.data.remarks import Kind, Remark
+from rmkit.data.remarks import Kind, Remark, brief_list
 from rmkit.data.rendered_chats import opening_tag, usual_tag
 from rmkit.data.sources.records import (
     MAX_ROW_CHARACTERS,
@@ -129,7 +129,7 @@ class PartReader:
         example.where = self.where(record)
         self._check_complete(example, row)
 
-        is_undesirable = self._is_undesirable(row)
+        is_undesirable = bool(example.responses) and self._is_undesirable(row)
         remarks = self._remarks(example, row)
         if self._need == "prompts":  # a reward function may want the reference answer, under its own name
             example.columns = row.rest(with_answers=True)
@@ -148,7 +148,9 @@ class PartReader:
             fields = {name: cell for name, cell in fields.items() if column_key(name) not in self._gold}
         if self.layout.flatten:
             fields = self.layout.flatten(Fields(fields, {}))
-        return Row(fields, self._settings, record.from_arrow)
+        row = Row(fields, self._settings, record.from_arrow)
+        find_nested_question(row)
+        return row
 
     def _read_fields(self, record: Record) -> tuple[Example, Row]:
         row = self._row(record)
@@ -175,7 +177,10 @@ class PartReader:
             if example.responses and not self.layout.flatten:
                 refuse_lost_prompt(example, example.where)
         if not example.responses and self._need in ("ratings", "responses", "answers", "thumbs", "attributes"):
-            raise BadRow("the row has no response; if a column holds one, name it with --columns completion=COLUMN")
+            gold = f", as {brief_list(sorted(self._gold))} is not text" if self._gold else ""
+            raise BadRow(
+                f"the row has no response{gold}; if a column holds one, name it with --columns completion=COLUMN"
+            )
         if example.ratings is None and self._need == "ratings":
             raise BadRow("the row has no rating; if a column holds one, name it with --columns score=COLUMN")
 

@@ -17,12 +17,11 @@ from rmkit.data.sources.records import column_key
 
 # A column or key that holds one option: A, (b), option_c, choice 1, MedMCQA's opa, Social IQa's answerA.
 OPTION_NAME = re.compile(r"(?P<stem>(?:option|choice|opt|op|answer|ans|ending|sol)_?|\(?)(?P<label>[a-z]|\d{1,2})[.)]?")
-# These also name the two responses of a pair, or other things, so it takes three of them to make a question.
-UNSURE_STEMS = ("answer", "answer_", "ans", "ans_", "op", "op_")
 LABEL = r"(?<!\w)[(\[（]?(?:[A-Za-z]|\d{1,2}) ?[)\]）.．:：、-]"
 ITEM_START = re.compile(rf"(?:{LABEL}|(?:^|\n) *(?:[-*•]|[A-Z] )?)[\s*\"'$]*\Z")
 ENUMERATION = re.compile(r"(?:options|choices)\b[^\n]*\n?[^\n]*", re.IGNORECASE)
 CLOSING_CUE = re.compile(r"\s*\n(?:Answer|ANSWER|A|答案)[:：]\s*\Z")
+MOST_MENTIONS = 200  # of one option that are looked at, from the prompt's end
 TEXT_KEYS = ("text", "content", "value", "option", "choice")
 LABEL_KEYS = ("label", "key", "letter", "id")
 
@@ -46,24 +45,48 @@ def option_columns(row: Fields) -> dict[str, str]:
                 if label not in names:
                     break
                 run[label] = names[label]
-            if len(run) >= (3 if stem in UNSURE_STEMS else 2):
+            if len(run) > 1 and _are_options(stem, run, row):
                 return run
     return {}
 
 
+def _are_options(stem: str, names: dict[str, str], row: Fields) -> bool:
+    """Such names are also given to the two responses of a pair, to several gold answers, and to a sum's numbers."""
+    if stem in ("", "("):
+        if str(row.peek("completion")).strip("(). ").upper() in names:
+            return True
+        are_numbers = all(cells.as_number(row.column(column_key(name))) is not None for name in names.values())
+        return len(names) > 2 and (names["A"].isupper() or not are_numbers)
+    if stem.startswith("answer") and "A" not in names:
+        return False
+    return len(names) > 2 or stem.startswith(("opt", "choice", "ending", "sol"))
+
+
+def find_nested_question(row: Fields) -> None:
+    """ARC and CommonsenseQA were published with the question and its options in one object."""
+    question = row.peek("prompt")
+    if isinstance(question, dict) and question.keys() >= {"stem", "choices"}:
+        name = row.name("prompt")
+        row.mapped = {"options": f"{name}.choices", **row.mapped, "prompt": f"{name}.stem"}
+
+
 def add_options(row: Row, example: Example) -> None:
     """List the row's options after its question, unless the prompt has them. Their columns stay with the row."""
-    if row.mapped.get("options") == "":
+    if row.mapped.get("options") == "" or not words(example.prompt).strip():
         return
     names = [row.name("options") or ""]
+    if "options" not in row.mapped and any(column_key(path).startswith(f"{names[0]}.") for path in row.mapped.values()):
+        return  # --columns finds the responses in it
     value = row.use("options")
     if cells.is_empty(value):
         columns = option_columns(row)
         names = list(columns.values())
         value = {label: row.column(column_key(name)) for label, name in columns.items()}
     options = _read_options(cells.structure(value), is_named="options" in row.mapped)
-    if not options and "options" in row.mapped and not cells.is_empty(value):
+    if options is None and "options" in row.mapped:
         raise BadRow(f"{names[0]} should list the options, as texts or by their labels")
+    if options is None:
+        row.remark(Kind.UNUSED_COLUMN, ", ".join(names))
     if not options:
         return
     row.used.update(names)
@@ -77,45 +100,52 @@ def add_options(row: Row, example: Example) -> None:
         example.prompt = prompt
 
 
-def _read_options(value: Any, is_named: bool) -> list[Option]:
-    """Empty for what is no list of options, such as a request's settings or an API's `choices`."""
+def _read_options(value: Any, is_named: bool) -> list[Option] | None:
+    """Empty for what is something else, such as a request's settings or an API's replies. None if that is unclear."""
     if isinstance(value, str):
-        is_list = is_named or "\n" in value.strip() or len(re.findall(rf"{LABEL}|[|;]", value)) > 1
+        is_list = is_named or re.search(r"[\n,;|]", value.strip()) or len(re.findall(LABEL, value)) > 1
         return [Option("", value.strip())] if is_list and not cells.is_empty(value) else []
     if isinstance(value, dict):
         return _from_mapping(value, is_named)
     if not isinstance(value, list):
         return []
-    if all(isinstance(item, dict) for item in value):
-        items = [Fields(item, {}) for item in value]
-        if any(item.names.keys() & {"finish_reason", "role"} for item in items):
-            return []
+    if all(isinstance(item, list) and len(item) == 2 for item in value):
+        return _labelled([label for label, _ in value], [text for _, text in value])
+    if not all(isinstance(item, dict) for item in value):
+        return _labelled([], value)
+    items = [Fields(item, {}) for item in value]
+    if any(item.names.keys() & {"finish_reason", "role", "message"} for item in items):
+        return []
+    if all(item.names.keys() & TEXT_KEYS for item in items):
         return _labelled([_first(item, LABEL_KEYS) for item in items], [_first(item, TEXT_KEYS) for item in items])
-    return _labelled([], value)
+    merged = {label: text for item in value for label, text in item.items() if not cells.is_null(text)}
+    return _from_mapping(merged, is_named) if len(merged) == len(value) else None
 
 
-def _from_mapping(value: dict[str, Any], is_named: bool) -> list[Option]:
+def _from_mapping(value: dict[str, Any], is_named: bool) -> list[Option] | None:
     fields = Fields(value, {})
     texts = _first(fields, (*TEXT_KEYS, "choices"))
     if isinstance(texts, list):  # ARC's {text: [...], label: [...]}
         labels = _first(fields, LABEL_KEYS)
         return _labelled(labels if isinstance(labels, list) else [], texts)
+    if all(len(key) == 1 for key in value):
+        return _labelled(list(value), list(value.values()))
     names = [OPTION_NAME.fullmatch(column_key(key)) for key in value]
     if all(names):
-        labels = [name["label"] for name in names if name]
-        is_bare = all(len(key) == 1 for key in value)  # then the gold answer is spelled as the key is
-        return _labelled(list(value) if is_bare else [label.upper() for label in labels], list(value.values()))
-    return _labelled(list(value), list(value.values())) if is_named else []
+        return _labelled([name["label"].upper() for name in names if name], list(value.values()))
+    if is_named:
+        return _labelled(list(value), list(value.values()))
+    return None if len(value) > 1 and all(isinstance(text, str) for text in value.values()) else []
 
 
 def _first(item: Fields, keys: tuple[str, ...]) -> Any:
     return next((item.column(key) for key in keys if key in item.names), None)
 
 
-def _labelled(labels: list[Any], values: list[Any]) -> list[Option]:
+def _labelled(labels: list[Any], values: list[Any]) -> list[Option] | None:
     """The data's own labels, or else letters. An empty option is padding, and the others keep their labels."""
     if any(isinstance(value, list | dict) for value in values):
-        return []
+        return None
     texts = ["" if cells.is_null(value) else cells.string(value, "an option").strip() for value in values]
     own = [str(label) for label in labels if isinstance(label, str | int) and not isinstance(label, bool)]
     if len(set(own)) != len(texts):
@@ -139,17 +169,19 @@ def _lists(prompt: str, options: list[Option]) -> bool:
     if len(options) == 1:
         return " ".join(options[0].text.split()) in " ".join(prompt.split())
     texts = [text if label else re.sub(LABEL, "", text, count=1).strip() for label, text in options]
-    if all(_is_item(text, prompt) for text in texts):
+    if all(_is_item(text, prompt) for text in set(texts)):
         return True
     return any(all(text in listed for text in texts) for listed in ENUMERATION.findall(prompt))
 
 
 def _is_item(text: str, prompt: str) -> bool:
-    start = prompt.find(text)
-    while start >= 0:
-        if start and ITEM_START.search(prompt, max(start - 16, 0), start):
+    end = len(prompt)
+    for _ in range(MOST_MENTIONS):
+        end = prompt.rfind(text, 0, end)
+        if end <= 0:
+            break
+        if ITEM_START.search(prompt, max(end - 16, 0), end):
             return True
-        start = prompt.find(text, start + max(len(text), 1))
     return False
 
 

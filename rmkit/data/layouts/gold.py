@@ -23,25 +23,34 @@ def gold_columns(sample: Sequence[Mapping[str, Any]], columns: Mapping[str, str]
     present = {key for row in rows for key in row.names} - named
     is_ranked = any(row.has(role) for row in rows for role in RANKING_ROLES) or "order" in columns
     ends_in_answer = all(map(_ends_in_answer, rows))
-    others = present.intersection([*NAMES["completion"], *NAMES["responses"]]).difference(GOLD_NAMES)
-    is_answered = ends_in_answer or any(not cells.is_empty(row.column(key)) for row in rows for key in others)
-    is_answered |= any(columns.get(role) for role in ("completion", "responses"))
+    values = {key: [row.column(key) for row in rows if not cells.is_null(row.column(key))] for key in present}
+    # Whether the responses are somewhere else than in a list of gold answers.
+    is_answered = ends_in_answer or any(columns.get(role) for role in ("completion", "responses"))
+    for key in present.intersection([*NAMES["completion"], *NAMES["responses"]]):
+        is_text = key in NAMES["completion"] and all(isinstance(value, str) for value in values[key])
+        is_answered |= bool(values[key]) and (is_text or key not in GOLD_NAMES)
 
-    gold = set()
-    for key in present.intersection([*NAMES["completion"], *GOLD_NAMES]):
-        values = [row.column(key) for row in rows if not cells.is_null(row.column(key))]
-        if not values:
-            is_gold = True
-        elif key not in GOLD_NAMES:
-            is_gold = False
-        elif key in NAMES["completion"] and all(map(_is_response, values)):
-            is_gold = ends_in_answer
-        elif is_ranked or any(map(_ranks_itself, values)):
-            is_gold = False
-        else:  # alone, a list of texts may be the responses, best first
-            is_gold = is_answered or need == "any" or (need == "prompts" and not all(map(cells.is_strings, values)))
-        if is_gold:
-            gold.add(key)
+    def is_gold(key: str) -> bool:
+        given = values[key]
+        if not given:
+            return True
+        if key in NAMES["completion"] and all(map(_is_response, given)):
+            return ends_in_answer and key in GOLD_NAMES
+        if is_ranked or any(map(_ranks_itself, given)):
+            return False
+        has_texts = any(_is_response(value) or cells.is_strings(value) for value in given)
+        if key not in GOLD_NAMES:
+            return need in ("prompts", "any") and not has_texts
+        if is_answered or need == "any":
+            return True
+        # Alone, a list may be the responses, best first.
+        if need == "prompts":
+            return not all(map(cells.is_strings, given))
+        return key in NAMES["completion"] and not has_texts
+
+    gold = set(filter(is_gold, present.intersection([*NAMES["completion"], *GOLD_NAMES])))
+    if need in ("prompts", "any", "answers", "responses"):  # such as a `reward` that says how to check an answer
+        gold |= {key for key in present.intersection(NAMES["score"]) if any(isinstance(v, dict) for v in values[key])}
     return gold
 
 

@@ -24,6 +24,9 @@ def load(tmp_path, rows, need="prompts", **options):
         {"choices": {"text": FRUITS, "label": list("ABC")}, "answerKey": "B"},
         {"options": [{"key": key, "value": text} for key, text in zip("ABC", FRUITS, strict=True)]},
         {"options": ["A. pear", "B. plum", "C. fig"]},
+        {"options": [["A", "pear"], ["B", "plum"], ["C", "fig"]]},
+        {"options": [{"A": "pear"}, {"B": "plum"}, {"C": "fig"}]},
+        {"choices": FRUITS, "label": 1},
         {"options": json.dumps(FRUITS)},
         {"choices": "['pear' 'plum' 'fig']"},
         {"options": "A. pear\nB. plum\nC. fig"},
@@ -63,12 +66,36 @@ def test_only_options_that_are_missing_are_added(tmp_path, question, options, wa
     assert load(tmp_path, [{"question": question, "options": options}])[0].prompt == (wanted or question)
 
 
+@pytest.mark.parametrize(
+    "columns", [{"a": 3, "b": 4, "c": 5, "answer": 12}, {"A": "up", "B": "down"}, {f"answer_{n}": "4" for n in "123"}]
+)
+def test_operands_rivals_and_gold_answers_are_no_options(tmp_path, columns):
+    assert load(tmp_path, [{"prompt": "Sum?"} | columns])[0].prompt == "Sum?"
+
+
+def test_options_that_cannot_be_listed_are_named(tmp_path):
+    for row in (
+        {"prompt": "Which?", "options": [{"fruit": "pear"}, {"fruit": "plum"}]},
+        {"prompt": "<|im_start|>user\nWhich?<|im_end|>\n<|im_start|>assistant\n", "options": FRUITS},
+    ):
+        assert load(tmp_path, [row])[0].prompt == row["prompt"]
+        assert "not used: options" in warnings(tmp_path / "d.jsonl", "prompts")[0].message
+
+
+def test_a_question_may_hold_its_options(tmp_path):
+    choices = [{"label": label, "text": text} for label, text in zip("ABC", FRUITS, strict=True)]
+    assert load(tmp_path, [{"question": {"stem": "Which?", "choices": choices}}])[0].prompt == LISTED
+    assert not warnings(tmp_path / "d.jsonl", "prompts")
+
+
 def test_options_in_chats_and_pairs(tmp_path):
     (chat,) = load(tmp_path, [{"prompt": [user("Which?"), assistant("It is")], "choices": FRUITS}])
     assert chat.begun_prompt == [user(LISTED), assistant("It is")]
     row = {"prompt": "Which?", "choices": FRUITS, "chosen": "B", "rejected": "A"}
     assert load(tmp_path, [row], "pairs")[0].prompt == LISTED
     assert load(tmp_path, [row], "pairs", columns={"options": ""})[0].prompt == "Which?"
+    listed = {"chosen": "choices.1", "rejected": "choices.0"}
+    assert load(tmp_path, [row], "pairs", columns=listed)[0].prompt == "Which?"
     two = {"prompt": "Which?", "option_a": "pear", "option_b": "plum", "label": "b"}
     assert read(write_rows(tmp_path / "d.jsonl", [two])) == [("Which?", "plum", "pear")]
 
