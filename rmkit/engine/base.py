@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, TypeVar
@@ -20,6 +20,7 @@ from rmkit.data.tree import Tree, cut
 from rmkit.engine.attention_backend import recompute_contexts, without_cudnn_attention
 from rmkit.engine.budget import TokenBudget, activations_per_token
 from rmkit.engine.reference import ReferenceWeights
+from rmkit.engine.routing import Routing
 from rmkit.engine.settings import DEFAULT_SETTINGS, EngineSettings
 from rmkit.errors import InputError, RunError
 from rmkit.hardware import Hardware
@@ -73,6 +74,7 @@ class Engine(ABC):
         self._reference: ReferenceWeights | None = None
         self._reference_in_place = False
         self._fp8_is_off = False
+        self._routing: Routing | None = None
         self._dropouts = internals.lora_dropouts(model)
         has_fp32_weights = any(weight.dtype == torch.float32 for weight in model.parameters())
         self._mixed_precision = has_fp32_weights and hardware.dtype != torch.float32
@@ -120,6 +122,22 @@ class Engine(ABC):
             finally:
                 self._fp8_is_off = outer
 
+    @contextmanager
+    def recording_routing(self, routers: Mapping[nn.Module, int]) -> Iterator[Routing]:
+        """Record where `routers` send the tokens of the block's `train` forwards."""
+        routing = Routing()
+        with self._lock, routing.recording(routers):
+            self._routing = routing
+            try:
+                yield routing
+            finally:
+                self._routing = None
+
+    @property
+    def routing(self) -> Routing | None:
+        """If the next forward is recorded, what a subclass must tell of its tokens."""
+        return self._routing if self._mode == "train" else None
+
     @property
     def _in_fp8(self) -> bool:
         """In training, and in a frozen reward model. One that trains is evaluated as it will be used."""
@@ -138,6 +156,8 @@ class Engine(ABC):
             self._reference_in_place = wants_reference
         for dropout in self._dropouts:
             dropout.train(self.settings.dropout and mode == "train")
+        if self._routing:
+            self._routing.skip()
         self._mode = mode
 
     # Outputs for one batch
