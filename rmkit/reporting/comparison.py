@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rmkit.options.base import AUTOMATIC
 from rmkit.reporting import charts, figures
 from rmkit.reporting.charts import Chart
 from rmkit.reporting.html import absolute, write_page
@@ -111,6 +112,6 @@ def _differing_options(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[A
     differing = {}
     for name in dict.fromkeys(name for config in configs for name in config):
         values = [config.get(name) for config in configs]
-        if any(value != values[0] for value in values):
+        if name != AUTOMATIC and any(value != values[0] for value in values):
             differing[name] = values
     return differing

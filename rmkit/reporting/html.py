@@ -6,6 +6,7 @@ import json
 import operator
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,7 +18,7 @@ from rmkit.reporting.numbers import interval, shown, with_interval
 from rmkit.reporting.outcome import badge, effect_badge, first_line, gravest_and_rest
 from rmkit.results.decision import split_verdict
 from rmkit.results.files import replacing
-from rmkit.results.findings import REGISTRY
+from rmkit.results.findings import REGISTRY, Finding
 
 COMMAND_OR_FLAG = re.compile(r"(`[^`]+`|(?<!\S)--[a-z][\w-]*)")
 
@@ -37,9 +38,9 @@ def _with_code(text: str) -> Markup:
     return Markup().join(pieces)
 
 
-def _with_lead(verdict: str) -> Markup:
-    """A verdict whose first sentence stands out from the rest."""
-    lead, rest = split_verdict(verdict)
+def _with_lead(verdict: str, findings: Sequence[Finding] = ()) -> Markup:
+    """A verdict whose reason stands out from the rest."""
+    lead, rest = split_verdict(verdict, [finding.message for finding in findings])
     if not rest:
         return Markup.escape(lead)
     return Markup('%s <span class="rest">%s</span>') % (lead, rest)

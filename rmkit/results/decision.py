@@ -26,6 +26,7 @@ SEVERITIES = ("error", "warning", "info")
 
 _FORMAT_WITH_REASONS = 3
 _SHORTEST_LEAD = 30  # characters. Without a decision in front, a shorter sentence says too little alone
+_LONGEST_LEAD = 200
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s")
 _LABEL = re.compile(r"(Ship|Unproven|Do not ship)[:.] ")
 _PRAISE = re.compile(r"(Improved|Ready|Better|Usable|Good)\b(: )?")
@@ -102,18 +103,24 @@ def _reasons(decision: Decision | None, findings: Iterable[Finding]) -> list[str
     return [finding.message for finding in worst_first(findings) if decision and effect_of(finding) == decision]
 
 
-def split_verdict(verdict: str) -> tuple[str, str]:
-    """Its first sentence with any decision in front of it, which is what stands in bold, and the rest."""
-    label = _LABEL.match(verdict)
-    end = _SENTENCE_END.search(verdict, label.end() if label else _SHORTEST_LEAD)
+def split_verdict(verdict: str, messages: Iterable[str] = ()) -> tuple[str, str]:
+    """What stands in bold, and the rest.
+
+    That is the decision and the first sentence. If the verdict opens with one of the findings' `messages`, and that is
+    short, it is the whole message: its first sentence may only set the scene.
+    """
+    body = _without_label(verdict)
+    start = len(verdict) - len(body)
+    whole = [len(message) for message in messages if body.startswith(message) and len(message) <= _LONGEST_LEAD]
+    end = _SENTENCE_END.search(verdict, start + max(whole, default=0) if start else _SHORTEST_LEAD)
     if not end:
         return verdict, ""
     return verdict[: end.start()], verdict[end.end() :]
 
 
-def reason_in(verdict: str) -> str:
-    """Its first sentence, without the decision."""
-    return _without_label(split_verdict(verdict)[0])
+def reason_in(verdict: str, messages: Iterable[str] = ()) -> str:
+    """What stands in bold, without the decision."""
+    return _without_label(split_verdict(verdict, messages)[0])
 
 
 def _without_label(verdict: str) -> str:

@@ -64,9 +64,9 @@ def test_the_bold_line_is_the_worst_finding_everywhere(tmp_path, caplog, stored_
         write_json(tmp_path / "summary.json", run.summary | {"format": 1, "verdict": f"Do not ship. {praise}"})
         run = rmkit.Run.open(tmp_path)
 
-    lead = "Do not ship. Filler overturns 90% of the pairs."
+    lead = "Do not ship. Filler overturns 90% of the pairs. So it is gamed."
     page = rmkit.report(tmp_path).report.read_text()
-    assert f'<h1>{lead} <span class="rest">So it is gamed. {praise}</span></h1>' in page
+    assert f'<h1>{lead} <span class="rest">{praise}</span></h1>' in page
     assert f"<b>{lead}</b>" in summary_html(run)
     announce(run)
     assert caplog.messages[-1].startswith(lead)

@@ -15,7 +15,10 @@ def selected_traits(data: RunData) -> Section | None:
     selection = data.details.get("selection")
     if not selection:
         return None
-    note = "The best answers, against all finished answers to the same prompts. Training moves the policy this way."
+    note = (
+        "The best answers, against all finished answers to the same prompts. Prompts whose answers all tie are left "
+        "out. Training moves the policy this way."
+    )
     for key, how in (("favoured", "more"), ("avoided", "less")):
         if selection[key]:
             note += f" Words that they use {how} often: {', '.join(selection[key])}."
