@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
 from rmkit.reporting.nights import Cell, cells_of
 from rmkit.reporting.outcome import first_line
-from rmkit.results.decision import DO_NOT_SHIP, LABELS, SHIP, UNPROVEN, Decision, reaches, split_verdict
+from rmkit.results.decision import DO_NOT_SHIP, LABELS, SHIP, UNPROVEN, Decision, reaches, split_verdict, worst_first
 from rmkit.results.files import replacing
 from rmkit.results.history import Night
 
@@ -119,12 +119,12 @@ def _table_row(name: str, cell: Cell) -> str:
 
 
 def _finding_lines(night: Night) -> Iterator[str]:
-    """The night's findings, and then each check's own warnings."""
-    for finding in night.run.findings:
-        yield f"- {finding.severity} **{finding.code}**: {markdown_text(finding.message)}"
+    """The night's findings and each check's own warnings, the worst first."""
+    findings = night.run.findings
     for name, entry in night.checks.items():
-        for finding in entry.warnings:
-            yield f"- warning **{finding.code}**: {markdown_text(f'{name}: {finding.message}')}"
+        findings += [replace(finding, message=f"{name}: {finding.message}") for finding in entry.warnings]
+    for finding in worst_first(findings):
+        yield f"- {finding.severity} **{finding.code}**: {markdown_text(finding.message)}"
 
 
 def markdown_text(text: str) -> str:

@@ -15,7 +15,7 @@ from rmkit.reporting.layouts import headlines_of
 from rmkit.reporting.outcome import Badge
 from rmkit.reporting.page import write_report
 from rmkit.reporting.subjects import Subject, model_subject, subjects
-from rmkit.results.decision import DO_NOT_SHIP, SHIP, UNPROVEN, Decision
+from rmkit.results.decision import BEST_TO_WORST, DO_NOT_SHIP, SHIP, UNPROVEN, Decision
 from rmkit.results.files import replacing
 from rmkit.results.history import CheckEntry, Night
 from rmkit.results.record import Run
@@ -54,6 +54,11 @@ class Cell:
     def badge(self) -> Badge:
         """The same as at the top of its own page."""
         return Badge("Broken", "bad") if self.entry.status == "broken" else Badge.of(self.decision)
+
+    @property
+    def gravity(self) -> tuple[int, bool]:
+        """A page lists the gravest check first."""
+        return BEST_TO_WORST.index(self.decision), self.entry.status != "passed"
 
     @property
     def symbol(self) -> str:

@@ -15,7 +15,9 @@ HEADLINES = (
     HeadlineMetric("best", "Best answers kept", "number", "n", "prompts"),
     HeadlineMetric("pairs", "Pairs kept", "number"),
     HeadlineMetric("all_failed", "Prompts whose answers all got the lowest reward", "number"),
-    HeadlineMetric("best_reward", "Reward of the top answer, over all prompts", "number", "mean_reward", "of a random finished one"),
+    HeadlineMetric(
+        "best_reward", "Reward of the top answer, over all prompts", "number", "mean_reward", "of a random finished one"
+    ),
     HeadlineMetric("reward_gain", "Its gain over a random finished answer", "gain"),
     HeadlineMetric("best_of_gain", "Referee's gain at the largest N", "gain", "last_gain_n", "last N that gains"),
     HeadlineMetric("best_is_longer", "Rivals that the best is longer than", "rate"),
