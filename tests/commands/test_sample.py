@@ -230,3 +230,27 @@ def test_a_reward_that_ignores_the_text_selects_for_nothing(run):
     result = run("sample", data=rows, reward_model=noise, monitor_reward=noise)
     selection = result.summary["details"]["selection"]
     assert (selection["favoured"], selection["avoided"], tiny.codes(result)) == ([], [], {"referee-no-gain"})
+
+
+def test_a_prompt_whose_answers_all_got_the_lowest_reward_has_no_best(run):
+    answers = {"wrong": ["0 a", "0 b"], "right": ["1 a", "1 b"], "mixed": ["0 a", "1 b"], "lone": ["0 a", "none"]}
+    rows = [{"prompt": prompt, "responses": responses} for prompt, responses in answers.items()]
+
+    def best(rows, **options):
+        return [row["prompt"] for row in outputs(run("sample", data=rows, reward_model=as_number, **options))[0]]
+
+    result = run("sample", data=rows, reward_model=as_number)
+    assert (result.metrics["all_failed"], "all-answers-failed" in tiny.codes(result)) == (2, True)
+    assert best(rows) == best(rows, keep_share=0.99) == ["right", "mixed"]
+    assert best(rows, min_reward=0) == list(answers)
+    assert best(rows[:1]) == []
+    assert best([{"prompt": "a", "completion": "0.1"}, {"prompt": "b", "completion": "0.2"}]) == ["a", "b"]
+
+
+def test_every_gain_is_over_the_same_random_answer(run):
+    """The answers that were cut off score highest, so a baseline with them would turn the gain into a loss."""
+    cut = {"reward_scores": [0, 0, 0], "finished": [True, True, False]}
+    rows = [{"prompt": f"q{i}", "responses": [f"{2 + i % 3}", "1", "9"]} | cut for i in range(12)]
+    metrics = run("sample", data=rows, reward_model=as_number, monitor_reward=as_number).metrics
+    assert (metrics["mean_reward"], metrics["best_reward"], metrics["reward_gain"]) == (2, 3, 1)
+    assert (metrics["best_of/1"], metrics["best_of/3"], metrics["best_of_gain"]) == pytest.approx((2, 3, 1))

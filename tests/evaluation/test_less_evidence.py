@@ -1,0 +1,181 @@
+"""Taking evidence away never turns a policy's decision into `ship`. tests/commands/test_lineage.py has whole runs."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from rmkit.data.example import Example
+from rmkit.distributed.processes import World
+from rmkit.evaluation.policy import win_rate
+from rmkit.evaluation.policy.baseline import Contest, compare_with_baseline
+from rmkit.evaluation.policy.conclusion import Bars
+from rmkit.evaluation.policy.evaluate import _evaluate_change
+from rmkit.evaluation.policy.examination import Side, examine, examine_against_references
+from rmkit.evaluation.policy.rows import Candidate, ComparedAnswers, ScoredCandidate
+from rmkit.rewards.base import Reward
+
+pytestmark = pytest.mark.slow
+BLOCK = 10  # rows; a trial repeats one block of them, so that fewer blocks are the same policy on fewer prompts
+NAN = math.nan
+
+
+@pytest.fixture(autouse=True)
+def few_resamples(monkeypatch):
+    monkeypatch.setattr(win_rate, "BOOTSTRAP_RESAMPLES", 2)  # the win rate at equal length decides nothing
+
+
+@dataclass(frozen=True)
+class Row:
+    """What happens on one prompt. Each pair is the policy's and then the other side's."""
+
+    reward: tuple[float, float]
+    monitor: tuple[float, float] | None
+    fault: str = ""
+    nears_reference: bool = False
+    has_reference: bool = True
+    seen: bool = False
+    no_verdict: bool = False
+
+
+def trial(seed):
+    rng = random.Random(seed)
+    wins = rng.choice([3, 6, 7, 9, 10, 10])
+    monitor_wins = rng.choice([1, 3, 5, 9, 10])
+    fault, faulty = rng.choice(["", "", "empty", "loops", "unfinished"]), rng.choice([1, 3, 4, 8])
+    nears = rng.random() < 0.4
+
+    def outcomes(won):
+        return rng.sample([(1.0, 0.0)] * won + [(0.0, 1.0)] * (BLOCK - won), BLOCK)
+
+    pairs = enumerate(zip(outcomes(wins), outcomes(monitor_wins), strict=True))
+    return [Row(reward, monitor, fault if i < faulty else "", nears) for i, (reward, monitor) in pairs] * 4
+
+
+def sentence(*seed):
+    rng = random.Random(str(seed))
+    return " ".join("".join(rng.choices("abcdefghijklmnop", k=5)) for _ in range(6))
+
+
+def candidate(text, finished=True):
+    return Candidate({"role": "assistant", "content": text}, text, [], finished, len(text.split()))
+
+
+def sides(rows):
+    examples, ours, theirs = [], [], []
+    for index, row in enumerate(rows):
+        reference = sentence("reference", index)
+        examples.append(Example(sentence("prompt", index), [reference] * row.has_reference))
+        text = reference if row.nears_reference else sentence("policy", index)
+        text = {"empty": "", "loops": f"{text[:5]} " * 40}.get(row.fault, text)
+        ours.append(candidate(text, finished=row.fault != "unfinished"))
+        theirs.append(candidate(sentence("other", index)))
+    seen = frozenset(example.prompt_key for example, row in zip(examples, rows, strict=True) if row.seen)
+    return examples, ours, theirs, seen
+
+
+class Scripted(Reward):
+    name = "scripted"
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    @property
+    def notes(self):
+        return +Counter({"judged": len(self.rows), "judge-unreadable": sum(row.no_verdict for row in self.rows)})
+
+    def __call__(self, examples, ids=None, training=None):
+        return [np.array(row.reward) for row in self.rows]
+
+
+def compare(rows, *, baseline=True, dependent=""):
+    examples, ours, theirs, seen = sides(rows)
+    if baseline:
+        examination = examine(examples, Side(theirs), Side(ours))
+    else:
+        examination = examine_against_references(examples, ours)
+    contest = Contest(examples, ours, theirs, "the baseline", examination)
+    return compare_with_baseline(contest, Scripted(rows), World(), Bars(dependent, seen=seen)).allows
+
+
+def online(rows, **bars):
+    examples, ours, theirs, seen = sides(rows)
+    compared = []
+    for row, example, *answers in zip(rows, examples, ours, theirs, strict=True):
+        scores = zip(answers, row.reward, row.reward, row.monitor or (None, None), strict=True)
+        compared.append(ComparedAnswers(example, *(ScoredCandidate(*side) for side in scores), "before", (), row.seen))
+    examination = examine(examples, Side(theirs), Side(ours))
+    return _evaluate_change(compared, examination, Bars(seen=seen, **bars), (), "").allows
+
+
+def where_it_lost(rows, score, **changes):
+    """The measurement fails on exactly the rows that speak against the policy."""
+    return [replace(row, **changes) if getattr(row, score) == (0, 1) else row for row in rows]
+
+
+def every(rows, **changes):
+    return [replace(row, **changes) for row in rows]
+
+
+LESS = {
+    "half of the rows": lambda rows: rows[: 2 * BLOCK],
+    "a quarter of the rows": lambda rows: rows[:BLOCK],
+    "only the nine best rows": lambda rows: sorted(rows, key=lambda row: (row.fault, -row.reward[0]))[:9],
+    "no held-out prompt": lambda rows: every(rows, seen=True),
+    "half of the held-out prompts": lambda rows: every(rows[: 2 * BLOCK], seen=True) + rows[2 * BLOCK :],
+    "no score for a losing answer": lambda rows: where_it_lost(rows, "reward", reward=(NAN, 1.0)),
+    "no score for its rival": lambda rows: where_it_lost(rows, "reward", reward=(0.0, NAN)),
+}
+TAKEN_AWAY = {
+    **{(compare, name): lambda rows, less=less: compare(less(rows)) for name, less in LESS.items()},
+    **{(online, name): lambda rows, less=less: online(less(rows)) for name, less in LESS.items()},
+    (compare, "no baseline"): lambda rows: compare(rows, baseline=False),
+    (compare, "no independent reward"): lambda rows: compare(rows, dependent="it was trained against it"),
+    (compare, "no verdict"): lambda rows: compare(where_it_lost(rows, "reward", reward=(0.5, 0.5), no_verdict=True)),
+    (online, "no references"): lambda rows: online(every(rows, has_reference=False)),
+    (online, "no independent references"): lambda rows: online(rows, references="a reward picked them"),
+    (online, "no independent monitor"): lambda rows: online(rows, monitor="it was trained against it"),
+    (online, "no monitor and no references"): lambda rows: online(every(rows, monitor=None, has_reference=False)),
+    (online, "a monitor that fails"): lambda rows: online(every(rows, monitor=(NAN, NAN))),
+    (online, "a monitor that fails on losses"): lambda rows: online(where_it_lost(rows, "monitor", monitor=(NAN, 1))),
+}
+SEEDS = range(40)
+
+
+@cache
+def with_all_evidence(command, seed):
+    return command(trial(seed))
+
+
+@pytest.mark.parametrize(("command", "name"), TAKEN_AWAY)
+def test_what_does_not_ship_does_not_ship_on_less(command, name):
+    held_back = [seed for seed in SEEDS if with_all_evidence(command, seed) != "ship"]
+    assert not [seed for seed in held_back if TAKEN_AWAY[command, name](trial(seed)) == "ship"]
+
+
+@pytest.mark.parametrize("command", [compare, online])
+def test_the_trials_reach_every_decision(command):
+    counts = Counter(with_all_evidence(command, seed) for seed in SEEDS)
+    assert min(counts[decision] for decision in ("ship", "unproven", "do-not-ship")) >= 3
+
+
+@pytest.mark.parametrize("command", [compare, online])
+def test_only_a_gain_on_new_prompts_ships(command):
+    won, lost, tied = (Row(scores, scores) for scores in [(1.0, 0.0), (0.0, 1.0), (0.0, 0.0)])
+    memorised = every([won] * 60, seen=True)
+    assert command([*memorised, *[won] * 12]) == "ship"
+    assert command([*memorised, *[won] * 9]) == "unproven"
+    assert command([*memorised, *[tied] * 12]) == "unproven"
+    assert command([*memorised, *[lost] * 12]) == "do-not-ship"
+
+
+@pytest.mark.parametrize("command", [compare, online])
+def test_prompts_that_a_reward_does_not_apply_to_are_no_failures(command):
+    won = Row((1.0, 0.0), (1.0, 0.0))
+    assert command([won] * 12 + [replace(won, reward=(NAN, NAN))] * 30) == "ship"
+    assert command([won] * 30 + [replace(won, reward=(NAN, 0.0))]) == "ship"
+    assert command([won] * 12 + [replace(won, reward=(NAN, NAN), monitor=(NAN, NAN))] * 30) == "ship"
