@@ -34,6 +34,7 @@ def online_collector(job: TrainingRun, options: Online) -> Iterator[RolloutColle
         trained_against = reward_lineage(options, options.reward_model, reward, judge=True)
         job.add_to_lineage(trained_against.passed_on("trained_against"))
         warn_of_flaws(trained_against, job.run)
+        reward, monitor = job.witnessed(reward, monitor, options.allow_reward_change)
 
         model = job.start("policy", samples=server is None)
         sampling = model.sampling(options)

@@ -20,12 +20,13 @@ from rmkit.engine.base import Engine
 from rmkit.errors import RunError
 from rmkit.hardware import Hardware
 from rmkit.models.library_errors import quietly
+from rmkit.models.links import link_to
 from rmkit.models.loading import load_model
 from rmkit.models.lora import trained_tensors
 from rmkit.models.pretrained import Pretrained
 from rmkit.models.saving import adapter_needs_embeddings, agree_on_stops, save_tokenizer, update_json
 from rmkit.models.witness import Witness, allowed_error, deviation, witness_trees
-from rmkit.results.dependencies import RECORD, Link, Role, link_to
+from rmkit.results.dependencies import RECORD, Link, Role
 from rmkit.results.files import write_json
 from rmkit.results.record import FORMAT
 from rmkit.results.result import SelfCheck

@@ -21,6 +21,7 @@ from rmkit.app.resume_point import Provenance, ResumePoint
 from rmkit.app.runtime import start_runtime
 from rmkit.app.seen_prompts import Hashes, prompt_hashes, trained_prompts
 from rmkit.app.training_listeners import ReportRefresher, StepWriter, evaluation_listeners
+from rmkit.app.witnesses import WITNESSES, Witnesses
 from rmkit.console import is_main_process, log
 from rmkit.data.example import digest
 from rmkit.data.reader import Need
@@ -100,6 +101,7 @@ class TrainingRun:
         self._provenance = Provenance(trains_added_tokens=self._resume_point.provenance.trains_added_tokens)
         self.lineage = Lineage()
         self._description = ModelDescription()
+        self._witnesses = Witnesses(run)
         self._check_learning_rate()
 
     def _check_learning_rate(self) -> None:
@@ -119,6 +121,13 @@ class TrainingRun:
         changes = self._resume_point.reward_changes(rewards, allow_change)
         self._provenance = replace(self._provenance, rewards=rewards, reward_changes=changes)
         self.run.record(Result(findings=[REWARD_CHANGED(change) for change in changes]))
+
+    def witnessed(self, reward: Reward, monitor: Reward | None, allow_change: bool) -> tuple[Reward, Reward | None]:
+        """The rewards to score with, whose witnesses go into every checkpoint. A resumed run asks those again."""
+        reward = self._witnesses.watch("reward", reward)
+        monitor = monitor and self._witnesses.watch("monitor reward", monitor)
+        self._resume_point.check_witnesses(self._witnesses, self._provenance.rewards, allow_change)
+        return reward, monitor
 
     def read(self, encoder: Encoder, need: Need, *, generative: bool, keep_ties: bool = False) -> None:
         """Read, encode and check the data. A resumed run must find the same data, template and models."""
@@ -306,6 +315,7 @@ class TrainingRun:
             self._provenance.as_json() | {LINEAGE: self.lineage.as_json()},
             self.options.save_total_limit,
             partial(self._checkpoint_model, task),
+            lambda: {WITNESSES: self._witnesses.as_json()},
         )
         loop = Loop(task, self.train, plan, self.options, self.world, checkpoints, [*listeners, *writers])
         if self._resume_point.checkpoint:

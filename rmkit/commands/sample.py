@@ -36,7 +36,7 @@ def _sample(options: SampleOptions, run: RunFolder) -> None:
     loader = RewardLoader(runtime, subject=False)
     reward = loader.load(options.reward_model, "reward", as_list(options.reward_weights), judge=True)
     monitor = loader.load(options.monitor_reward, "monitor") if as_list(options.monitor_reward) else None
-    raters = Raters(reward, monitor)
+    raters = Raters.witnessed(reward, monitor, run)
     picking = reward_lineage(options, options.reward_model, reward, judge=True)
     warn_of_flaws(picking, run)
     if monitor:

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from rmkit.app.witnesses import Witnesses
 from rmkit.data.example import Example
 from rmkit.evaluation.selection.ranking import Candidate
+from rmkit.results.folder import RunFolder
 from rmkit.rewards.base import Reward, Scores
 
 
@@ -19,6 +21,14 @@ class Raters:
 
     reward: Reward
     monitor: Reward | None
+    witnesses: Witnesses
+
+    @classmethod
+    def witnessed(cls, reward: Reward, monitor: Reward | None, run: RunFolder) -> Raters:
+        """These rewards, with witnesses of their scores kept for `--resume`."""
+        witnesses = Witnesses(run)
+        watched_monitor = monitor and witnesses.watch("monitor reward", monitor)
+        return cls(witnesses.watch("reward", reward), watched_monitor, witnesses)
 
     @property
     def each(self) -> list[Reward]:

@@ -8,6 +8,7 @@ from rmkit.app.sampling.answers import AnswerSource, Raters
 from rmkit.app.sampling.given import GivenAnswers
 from rmkit.app.sampling.journal import Journal
 from rmkit.app.sampling.outputs import OutputFiles, Rankings
+from rmkit.app.sampling.sampled import SampledAnswers, ServedAnswers
 from rmkit.console import is_main_process, progress
 from rmkit.data.example import digest
 from rmkit.evaluation.selection.summary import summarise
@@ -88,9 +89,14 @@ class SampleJob:
         rewards.append(reward_identity(options, options.monitor_reward))
         rows = [digest([row.example_id, row.responses, row.tools, row.columns]) for row in self._answers.prompts]
         origin = {"data": digest(rows), "policy": self._answers.fingerprint}
+        if isinstance(self._answers, SampledAnswers):  # a key of its own, which journals of format 2 lack
+            origin["policy's model"] = self._answers.content_fingerprint
         reward = {"reward": digest([identity.fingerprint for identity in rewards])}
         if self._run.resumes:
             self._journal.check_origin(origin if options.allow_reward_change else origin | reward)
+            self._journal.check_witnesses(self._raters.witnesses, options.allow_reward_change)
+            if isinstance(self._answers, ServedAnswers):
+                self._answers.check_same_model(self._journal.groups(), self._run)
         self._run.write_summary(UNFINISHED, finished=False)  # an earlier run's files are set aside here
         self._journal.open(origin | reward)
 
@@ -100,7 +106,7 @@ class SampleJob:
         groups = world.map(self._answers.scored, indices)
         notes = world.count(self._raters.notes - earlier_notes)
         if is_main_process():
-            self._journal.append(groups, notes)
+            self._journal.append(groups, notes, self._raters.witnesses)
 
     def _rankings(self) -> Rankings:
         return Rankings(self._answers.prompts, self._journal, self._options)

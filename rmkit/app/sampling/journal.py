@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rmkit.app.witnesses import WITNESSES, Witnesses
 from rmkit.console import log
 from rmkit.errors import InputError
 from rmkit.evaluation.selection.ranking import Candidate
@@ -24,6 +25,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._path = folder / NAME
         self.prompts = 0
+        self._new_batches = 0
         self.notes: Counter[str] = Counter()
 
     def check_origin(self, origin: Mapping[str, str]) -> None:
@@ -33,6 +35,15 @@ class Journal:
             if stored.get(name, fingerprint) != fingerprint:
                 advice = "pass --allow-reward-change" if name == "reward" else "start a new run in another --out"
                 raise InputError(f"Cannot resume {self._path.parent}: the {name} has changed. Restore it, or {advice}.")
+
+    def check_witnesses(self, witnesses: Witnesses, allowed: bool) -> None:
+        """Refuse to add to scores that the rewards no longer give, unless that is `allowed`."""
+        stored: dict[str, Any] = {}
+        prompts = 0
+        for line, _ in self._lines():
+            stored = line.get(WITNESSES, stored)
+            prompts += len(line.get("groups", ()))
+        witnesses.check(stored, f"prompt {prompts}", allowed=allowed)
 
     def open(self, origin: Mapping[str, str]) -> None:
         """Keep the whole batches of an earlier attempt, if there was one, and drop whatever follows them."""
@@ -48,9 +59,13 @@ class Journal:
         os.truncate(self._path, whole_bytes)
         log.info(f"Resuming after {self.prompts} prompts.")
 
-    def append(self, groups: Sequence[Sequence[Candidate]], notes: Counter[str]) -> None:
+    def append(self, groups: Sequence[Sequence[Candidate]], notes: Counter[str], witnesses: Witnesses) -> None:
         """Save the next prompts' answers."""
-        line = {"groups": [[asdict(candidate) for candidate in group] for group in groups], "notes": notes}
+        answers = [[asdict(candidate) for candidate in group] for group in groups]
+        line: dict[str, Any] = {"groups": answers, "notes": notes}
+        self._new_batches += 1
+        if self._new_batches.bit_count() == 1:  # in batches 1, 2, 4 and so on, so that they take little room
+            line[WITNESSES] = witnesses.as_json()
         with self._path.open("a", encoding="ascii") as file:
             file.write(json.dumps(line) + "\n")
             file.flush()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from rmkit.app.contestants import connect
 from rmkit.app.rendering import check_rendering, check_reward_input
 from rmkit.app.sampling.answers import Raters, score_at
+from rmkit.app.witnesses import check_served_policy
 from rmkit.data.example import Example, Message, Text, as_turns
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.data.tokenize.notes import TRUNCATED, encoding_findings
@@ -46,6 +47,7 @@ class SampledAnswers:
         self.prompts = [_as_chat(row) if encoder.is_templated(row) else row for row in self._examples]
         self.answers_per_prompt = options.num_generations
         self.fingerprint = pretrained.quick_fingerprint()
+        self.content_fingerprint = pretrained.content_fingerprint()
 
     def scored(self, indices: Sequence[int]) -> list[list[Candidate]]:
         examples = [self._examples[index] for index in indices]
@@ -66,6 +68,17 @@ class ServedAnswers:
         self.prompts = self._examples if options.chat_template == "none" else list(map(_as_chat, self._examples))
         self.answers_per_prompt = options.num_generations
         self.fingerprint = self._served.name
+
+    def check_same_model(self, saved: Iterable[Sequence[Candidate]], run: RunFolder) -> None:
+        """Refuse to add to `saved` answers if another model is behind the URL now."""
+
+        def ask(prompts: int) -> list[list[Text]]:
+            examples = self._examples[:prompts]
+            groups = self._served.answer(examples, self._sampling, self._seed, World(), self.answers_per_prompt)
+            pairs = zip(self.prompts, groups, strict=False)
+            return [[reply.candidate(prompt).response for reply in replies] for prompt, replies in pairs]
+
+        check_served_policy(([answer.response for answer in group] for group in saved), ask, run)
 
     def scored(self, indices: Sequence[int]) -> list[list[Candidate]]:
         examples = [self._examples[index] for index in indices]
