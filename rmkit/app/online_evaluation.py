@@ -10,8 +10,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from rmkit.app.independence import lost_record_findings, warn_of_flaws, why_cannot_certify, why_data_cannot_certify
-from rmkit.app.lineage import reward_lineage
+from rmkit.app.independence import lost_record_findings, why_cannot_certify, why_data_cannot_certify
 from rmkit.app.seen_prompts import seen_among
 from rmkit.app.training_run import TrainingRun
 from rmkit.data.tree import Tree
@@ -46,7 +45,13 @@ class HeldOutComparison:
     """Make it before the first step. The sampling noise is always the same, so only the weights differ."""
 
     def __init__(
-        self, job: TrainingRun, options: Online, collector: RolloutCollector, reference: Engine, plan: Plan
+        self,
+        job: TrainingRun,
+        options: Online,
+        collector: RolloutCollector,
+        monitor: Lineage,
+        reference: Engine,
+        plan: Plan,
     ) -> None:
         self._collector = collector
         self._reference = reference
@@ -54,12 +59,8 @@ class HeldOutComparison:
         self._world = job.world
         self._examples = job.held_out.examples()
         self._prompts = [tree.trunk for _, tree in job.held_out]
-        self.monitor = Lineage()
-        if collector.monitor:
-            self.monitor = reward_lineage(options, options.monitor_reward, collector.monitor)
-        warn_of_flaws(self.monitor, job.run)
         self._bars = Bars(
-            monitor=why_cannot_certify(job.lineage, self.monitor),
+            monitor=why_cannot_certify(job.lineage, monitor),
             references=why_data_cannot_certify(job.lineage, job.held_out_lineage),
             seen=seen_among(self._examples, job.trained_prompts),
         )

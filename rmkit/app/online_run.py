@@ -29,7 +29,7 @@ GOAL = Goal("independent_gain", fallback="reward")
 def train_online(options: Online, run: RunFolder, make_task: MakeTask) -> None:
     """Check, train, evaluate and save."""
     with training_run(options, run) as job:
-        with online_collector(job, options) as collector:
+        with online_collector(job, options) as (collector, monitor):
             plan = Plan.of(len(job.train), options, options.total_episodes, options.num_iterations)
             rollouts = RolloutSource(collector, job.train, plan, job.world, ahead=options.generator_ahead)
             reference = job.start_reference()
@@ -41,7 +41,7 @@ def train_online(options: Online, run: RunFolder, make_task: MakeTask) -> None:
                 run.record(preflight)
                 if preflight.verdict:
                     return
-            comparison = HeldOutComparison(job, options, collector, reference, plan)
+            comparison = HeldOutComparison(job, options, collector, monitor, reference, plan)
             watch = Watch(plan.iterations)
             history = job.fit(task, plan, [watch, *_listeners(job, options, comparison, plan)])
             outcome = _outcome(options, comparison, watch, history)
@@ -52,7 +52,7 @@ def train_online(options: Online, run: RunFolder, make_task: MakeTask) -> None:
         findings = [*rollouts.log.findings(), *note_findings(notes, sampled=True)]
         run.record(Result(metrics=judge_metrics(notes), findings=findings))
         if options.keep_best:
-            job.add_to_lineage(comparison.monitor.passed_on("selected_by"))
+            job.add_to_lineage(monitor.passed_on("selected_by"))
         job.save()
         job.finish()
 

@@ -13,14 +13,18 @@ from rmkit.app.training_run import TrainingRun
 from rmkit.models.encoders import encoder_for, prompt_encoder
 from rmkit.options.base import as_list
 from rmkit.options.online import Online
+from rmkit.results.lineage import Lineage
 from rmkit.rewards.identity import reward_identity
 from rmkit.rewards.loading import RewardLoader
 from rmkit.training.rollouts import Penalties, RolloutCollector
 
 
 @contextmanager
-def online_collector(job: TrainingRun, options: Online) -> Iterator[RolloutCollector]:
-    """Read the prompts, and load the rewards and the policy. The collector samples until the block ends."""
+def online_collector(job: TrainingRun, options: Online) -> Iterator[tuple[RolloutCollector, Lineage]]:
+    """Read the prompts, and load the rewards and the policy. The collector samples until the block ends.
+
+    The lineage is the monitor's.
+    """
     _register_rewards(job, options)
     encoder = encoder_for(job.pretrained, options, generative=True)
     encoder = prompt_encoder(job.pretrained, encoder, options.max_new_tokens, options.max_prompt_length)
@@ -34,6 +38,8 @@ def online_collector(job: TrainingRun, options: Online) -> Iterator[RolloutColle
         trained_against = reward_lineage(options, options.reward_model, reward, judge=True)
         job.add_to_lineage(trained_against.passed_on("trained_against"))
         warn_of_flaws(trained_against, job.run)
+        watching = reward_lineage(options, options.monitor_reward, monitor) if monitor else Lineage()
+        warn_of_flaws(watching, job.run)
         reward, monitor = job.witnessed(reward, monitor, options.allow_reward_change)
 
         model = job.start("policy", samples=server is None)
@@ -41,9 +47,10 @@ def online_collector(job: TrainingRun, options: Online) -> Iterator[RolloutColle
         job.describe_model(stops=sampling.stops)
         with with_generator(job, options, server, sampling) as policy:
             policy = replace(policy, parses_for_functions=options.parse_completions)
-            yield RolloutCollector(
+            collector = RolloutCollector(
                 policy, sampling, options.num_generations, options.seed, reward, _penalties(options), monitor
             )
+            yield collector, watching
 
 
 def _register_rewards(job: TrainingRun, options: Online) -> None:

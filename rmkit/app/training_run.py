@@ -347,7 +347,9 @@ class TrainingRun:
         run = self.run
         if not run.verdict:
             steps = run.metrics["steps"]
-            verdict = f"Trained for {steps} steps. Nothing was held out, so nothing is known of its quality."
+            verdict = (
+                f"Unproven. Nothing was held out, so nothing is known of its quality. It trained for {steps} steps."
+            )
             run.record(Result(verdict=verdict, rows=[]))
         if is_main_process():
             so_far = run.write_summary("The run has not finished.", finished=False)

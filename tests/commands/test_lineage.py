@@ -216,10 +216,15 @@ def test_a_damaged_cell_is_refused(run, world):
         run("score", model=world.reward("length"), data=rows)
 
 
+def earlier_pairs():
+    """That release's `sample` wrote no lineage. Its config.yaml lies beside the file."""
+    return tiny.jsonl(Path("sampled/pairs.jsonl"), tiny.pairs(4))
+
+
 @slow
 def test_what_an_earlier_release_stored_still_tells(run, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMATS / "2", tmp_path / "moved"))
-    trained = run("train_sft", model="base", data="sampled/best.jsonl", **QUICK)
+    trained = run("train_rm", model="base", data=earlier_pairs(), probe_samples=0, **QUICK)
     assert not is_independent(trained, "rewards.py:letters")
     assert is_independent(trained, "train-rm")
 

@@ -143,10 +143,10 @@ def _open_questions(
     if rows[0].policy.monitor_reward is None:
         return
     monitor = monitor_evidence(rows)
-    scored = monitor.gain.n if monitor else 0
-    if 2 * scored <= len(rows):
+    scored = monitor.gain.clusters if monitor else 0
+    if scored < FEWEST_PROMPTS <= prompts:
         yield TOO_LITTLE_EVIDENCE(
-            f"The monitor reward scored both answers for only {scored} of the {len(rows)} rows.",
+            f"The monitor reward scored both answers for only {scored} prompts.",
             fix="Make it score every answer.",
         )
     elif monitor and monitor.may_disagree:

@@ -31,7 +31,7 @@ class Evidence:
     agrees: bool
     disagrees: bool
     caveat: str = ""  # why a significant gain does not count
-    may_disagree: bool = False  # it fell by enough to count, though perhaps by chance
+    may_disagree: bool = False  # a fall that would count is not ruled out
 
     def barred(self, why: str) -> Evidence:
         """The same source, where it may speak against the policy and not for it."""
@@ -49,13 +49,18 @@ def monitor_evidence(rows: Sequence[ComparedAnswers]) -> Evidence | None:
     if not gain.n:
         return None
     spread = float(np.nanstd(np.array([row.other.monitor_reward for row in rows], np.float64)))
-    fell = gain.value < 0 and gain.value <= -LEAST_MONITOR_FALL * spread
+    worst_case = _with_failures_as_losses(rows)
+
+    def is_fall(change: Estimate) -> bool:
+        return change.value < 0 and change.value <= -LEAST_MONITOR_FALL * spread
+
     return Evidence(
         "the monitor reward",
         gain,
-        agrees=_is_shown(gain) and _is_shown(_with_failures_as_losses(rows)),
-        disagrees=fell and gain.p_below_zero < 0.025,
-        may_disagree=fell,
+        agrees=_is_shown(gain) and _is_shown(worst_case),
+        disagrees=is_fall(gain) and gain.p_below_zero < 0.025,
+        caveat=f"; it failed on {worst_case.n - gain.n} more pairs" if worst_case.n > gain.n else "",
+        may_disagree=is_fall(worst_case),
     )
 
 

@@ -81,7 +81,8 @@ def _judged(ranking: Ranking) -> JudgedAnswers:
     referee = [answer.monitor_score for answer in ranking.eligible]
     others = len(ranking.candidates) - len(referee)
     scores = np.array(referee + [average(referee)] * others, np.float64)
-    lengths = [answer.length for answer in ranking.eligible] + [-1] * others
+    lengths: list[float] = [answer.length for answer in ranking.eligible]
+    lengths += [average(lengths)] * others  # neither the longest nor the shortest
     return JudgedAnswers(np.negative(ranking.ranks), scores, lengths, ranking.example.prompt_key)
 
 
