@@ -63,25 +63,18 @@ class Model:
             tokens = tokenizer.encode(text, add_special_tokens=False)
             if strings and len(tokens) == 1 and strings.end(tokens):
                 added = [*added, *tokens]
-        stops = self.stops(ids=added)
+        stops = self.stops(added)
         return Sampling(options.max_new_tokens, stops, options.temperature, options.top_k, options.top_p, strings)
 
-    def stops(self, texts: Sequence[str] = (), ids: Sequence[int] = ()) -> tuple[int, ...]:
+    def stops(self, added: Sequence[int] = ()) -> tuple[int, ...]:
         """Every token that any of the model's files calls an end, and those that the user adds."""
         tokenizer = self.pretrained.tokenizer
-        added = [*ids, *map(self._stop_token, texts)]
         # The first is the one that training teaches.
         ends = [tokenizer.eos_token_id, self.encoder.turn_end]
         if self.encoder.rendering.wraps_plain:
             ends.reverse()
         every = dict.fromkeys([*ends, *self.pretrained.shipped_stops, *added])
         return tuple(token for token in every if token is not None)
-
-    def _stop_token(self, text: str) -> int:
-        tokens = self.pretrained.tokenizer.encode(text.replace("\\n", "\n"), add_special_tokens=False)
-        if len(tokens) != 1:
-            raise InputError(f"--stop-token {text!r} is {len(tokens)} tokens ({tokens}), and should be one.")
-        return tokens[0]
 
     def answer(
         self,

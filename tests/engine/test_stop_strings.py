@@ -2,13 +2,16 @@
 
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
+import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from rmkit.generation.samples import Sample, Sampling
 from rmkit.generation.stop_strings import StopStrings, TokenBytes
+from tests import tiny
 
 CORPUS = ["<answer>4</answer>.\n\nso the answer is é", "a </answer>\n END. THE END\n", "完了。 ok 🙂"] * 5
 STOPS = ["</answer>", "\n", " END", "END", "了。", "🙂", "r>.", "é"]
@@ -60,3 +63,28 @@ def test_the_end_is_the_token_that_holds_the_last_character(make):
         cut = Sampling(99, (), stop_strings=strings).cut(drawn)
         assert (len(cut.ids), len(cut.logps), cut.finished) == (expected or len(ids),) * 2 + (bool(expected),)
     assert 100 < ended < 300
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fused", "stock"])
+def test_a_command_stops_where_transformers_does(run, world, engine):
+    def recording(prompts, completions, completion_ids):
+        seen.update(zip(prompts, zip(completions, completion_ids, strict=True), strict=True))
+        return [0] * len(prompts)
+
+    def stock(prompt, **options):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        return model.generate(**inputs, max_new_tokens=12, **options)[0, inputs.input_ids.shape[1] :].tolist()
+
+    seen = {}
+    tokenizer = tiny.tokenizer()
+    model = transformers.AutoModelForCausalLM.from_pretrained(world.lm)
+    prompts = list(dict.fromkeys(row["prompt"] for row in tiny.pairs(8)))
+    texts = [tokenizer.decode(stock(prompt)[3:9]) for prompt in prompts]
+    stops = [found[0] for text in texts if (found := re.search(r"[ -\[\]-~]{3}", text))]
+    rows = [{"prompt": prompt} for prompt in prompts]
+    options = {"max_new_tokens": 12, "stop_token": stops, "temperature": 0, "engine": engine}
+    run("compare", model=world.lm, baseline=world.lm, data=rows, reward_model=recording, **options)
+    wanted = {prompt: stock(prompt, stop_strings=stops, tokenizer=tokenizer) for prompt in prompts}
+    assert seen == {prompt: (tokenizer.decode(ids, skip_special_tokens=True), ids) for prompt, ids in wanted.items()}
+    assert sum(len(ids) < 12 for ids in wanted.values()) >= 2
