@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from rmkit.options.base import Commas, PathValue, Rewards, as_list
 from rmkit.options.compute import Stopping
 from rmkit.options.keys import check_keys
+from rmkit.options.rates import GRPO
 from rmkit.options.rewards import PolicyRewards
 from rmkit.options.training import Preference, Referenced
 
@@ -49,8 +50,6 @@ class Generating(Referenced):
     def _check_generator(self) -> Self:
         check_keys("--generator-key-variable", self.generator_key_variable, [self.generator])
         if not self.uses_server:
-            if self.generator_ahead:
-                raise ValueError("--generator-ahead needs a server. Pass --generator URL, or --no-generator-ahead.")
             return self
         scheme, _, address = self.generator.partition("://")
         if scheme not in ("http", "https") or not address:
@@ -129,8 +128,6 @@ class Online(PolicyRewards, Stopping, Generating):
             raise ValueError("--min-response-length should be below --max-new-tokens, or every answer is penalised.")
         if self.total_episodes and self.max_steps:
             raise ValueError("--total-episodes and --max-steps both set the run's length. Keep one.")
-        if self.allow_reward_change and not self.resume:
-            raise ValueError("--allow-reward-change applies only with --resume.")
         return self
 
 
@@ -146,8 +143,7 @@ def _scaling_name(value: Any) -> Any:
 class GrpoOptions(Online):
     """Options of `grpo`."""
 
-    lora_rate = 3e-5
-    full_rate = 1e-6
+    rates = GRPO
 
     num_generations: int = Field(default=8, ge=2, le=256, description="Answers sampled per prompt: the group's size.")
     temperature: float = Field(default=1.0, ge=0, le=10, description="The temperature of sampling and of the loss.")
@@ -177,6 +173,15 @@ class GrpoOptions(Online):
         default="token", description="One importance ratio per token, or their geometric mean per answer (GSPO)."
     )
     mask_truncated_completions: bool = Field(default=False, description="Give no loss to an answer that does not stop.")
+    dynamic_sampling: bool = Field(
+        default=False, description="Replace each tied group by a fresh prompt's, as in DAPO."
+    )
+    dynamic_sampling_batches: int = Field(
+        default=4,
+        ge=1,
+        le=100,
+        description="With --dynamic-sampling, sample at most this many more batches of prompts in a step.",
+    )
     use_bias_correction_kl: bool = Field(default=True, description="Weight the KL term by the importance ratio.")
     vllm_importance_sampling_correction: bool = Field(
         default=True, description="With --generator URL, correct for the gap between its log-probs and the trainer's."
@@ -216,10 +221,6 @@ class GrpoOptions(Online):
     def _check_grpo(self) -> Self:
         if self.loss_type == "rloo":
             self._check_rloo()
-        elif self.normalize_advantages:
-            raise ValueError("--normalize-advantages is for --loss-type rloo. The others take --scale-rewards.")
-        if self.ref_model and not (self.beta or self.max_kl):
-            raise ValueError("--ref-model has no effect at --beta 0. Raise --beta, or drop --ref-model.")
         if (self.vllm_importance_sampling_clip_min or 0) >= self.vllm_importance_sampling_clip_max:
             raise ValueError("--vllm-importance-sampling-clip-min should be below --vllm-importance-sampling-clip-max.")
         return self

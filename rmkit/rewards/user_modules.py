@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
@@ -145,7 +145,7 @@ class UserModules:
 def forget_user_modules() -> None:
     """The next reward or probe runs its file afresh: what that reads, such as a data file, may have changed."""
     with _lock:
-        files = _files(_take(_from_elsewhere).values())
+        files = _files(_take({name for name in _from_elsewhere if not _has_compiled_code(name)}).values())
         files += [file for folder in _folders.values() for file in folder._sources]
         for file in files:
             _drop_bytecode(file)
@@ -162,6 +162,12 @@ def _take(packages: set[str]) -> dict[str, ModuleType]:
     """Remove these top-level modules from `sys.modules`, with all that is inside them."""
     names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
     return {name: sys.modules.pop(name) for name in names}
+
+
+def _has_compiled_code(package: str) -> bool:
+    """Such a package cannot be loaded twice."""
+    inside = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
+    return any(isinstance(getattr(module, "__loader__", None), ExtensionFileLoader) for module in inside)
 
 
 def _is_taken(name: str, file: Path) -> bool:

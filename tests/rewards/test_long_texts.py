@@ -16,7 +16,9 @@ from tests.templates import assistant, user
 
 
 def read(reader, example):
-    return [tree.path(index).tolist() for tree in reader.for_scoring([example])[0] for index in range(len(tree.branches))]
+    return [
+        tree.path(index).tolist() for tree in reader.for_scoring([example])[0] for index in range(len(tree.branches))
+    ]
 
 
 @pytest.mark.slow
@@ -48,7 +50,7 @@ def test_the_tokens_are_those_of_the_whole_text(name):
 
 def test_a_small_request_does_not_wait_for_all_of_a_large_one():
     class Recording(Reward):
-        encoders = ["an encoder"]
+        encoders = ("an encoder",)
 
         def __call__(self, examples, ids=None, training=None):
             batches.append([response[0] for example in examples for response in example.responses])

@@ -26,7 +26,9 @@ def reads_the_prompt(prompts):
 
 
 def rare(prompts, completions):
-    return [float((prompt, completion) == ("p" * 40, "a")) for prompt, completion in zip(prompts, completions, strict=True)]
+    return [
+        float((prompt, completion) == ("p" * 40, "a")) for prompt, completion in zip(prompts, completions, strict=True)
+    ]
 
 
 def bonus(completions):

@@ -97,5 +97,9 @@ def test_each_command_imports_the_file_once(run, tmp_path):
     code = f"with open({str(log)!r}, 'a') as log:\n    log.write('.')\none = two = lambda completions: [1]"
     (tmp_path / "r.py").write_text(code)
     for count in (1, 2):
-        run("score", model=[f"{tmp_path}/r.py:{name}" for name in ("one", "two")], data=[{"prompt": "a", "completion": "b"}])
+        run(
+            "score",
+            model=[f"{tmp_path}/r.py:{name}" for name in ("one", "two")],
+            data=[{"prompt": "a", "completion": "b"}],
+        )
         assert len(log.read_text()) == count

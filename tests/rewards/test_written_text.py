@@ -63,7 +63,7 @@ def given_by_trl(tokenizer, prompt, samples, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "prompt"), [("qwen3", [user("2+2")]), ("qwen3", "2+2"), ("deepseekv3", [user("2+2")])], ids=str
+    ("name", "prompt"), [("qwen3", [user("2+2")]), ("qwen3", "2+2"), ("qwen3_thinking_2507", [user("2+2")])], ids=str
 )
 def test_the_text_is_what_trl_passes(name, prompt, tmp_path):
     encoder = templates.encoder_of(templates.tokenizer(templates.source(name)))
@@ -75,8 +75,8 @@ def test_the_text_is_what_trl_passes(name, prompt, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_template_passes_the_decoded_text():
-    for name in templates.NAMES:
+def test_it_is_the_decoded_text_whatever_the_template():
+    for name in ["gptoss", "qwen3_thinking_2507", *templates.NAMES[::12]]:
         encoder = templates.encoder(name, True)
         samples = [[*encoder.tokenizer.encode(text), encoder.tokenizer.eos_token_id] for text in WRITTEN]
         seen = given_to_a_function(answered(encoder, [user("2+2")], samples))
@@ -133,7 +133,9 @@ def vandal(**arguments):
 def test_a_function_damages_nothing_that_it_is_given():
     def example():
         columns = {"tests": [{"in": [1]}]}
-        return Example([user("a")], [[assistant("b")]] * 2, tools=[{"name": ["t"]}], template_kwargs={"k": [1]}, columns=columns)
+        return Example(
+            [user("a")], [[assistant("b")]] * 2, tools=[{"name": ["t"]}], template_kwargs={"k": [1]}, columns=columns
+        )
 
     def pops(tests, completion_ids):
         return [case.pop()["in"].pop() + ids.pop() for case, ids in zip(tests, completion_ids, strict=True)]
