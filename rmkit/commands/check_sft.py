@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from pathlib import Path
 
 from rmkit.app.ancestor_check import check_against_ancestor
@@ -11,8 +10,12 @@ from rmkit.app.inputs import read
 from rmkit.app.lifecycle import framed
 from rmkit.app.rendering import check_rendering
 from rmkit.app.runtime import start_runtime
+from rmkit.app.seen_prompts import seen_among, trained_prompts
 from rmkit.console import is_main_process
 from rmkit.data.example import Example
+from rmkit.evaluation.served.differences import find_differences
+from rmkit.evaluation.served.evaluate import check_served
+from rmkit.evaluation.sft.calls import prompts_to_check
 from rmkit.evaluation.sft.evaluate import check_model
 from rmkit.evaluation.sft.repair import repair
 from rmkit.evaluation.text_metrics import TextMetrics, load_metrics
@@ -23,17 +26,16 @@ from rmkit.results.decision import DO_NOT_SHIP
 from rmkit.results.findings.sft import SAMPLED
 from rmkit.results.folder import RunFolder
 from rmkit.results.result import Result
-from rmkit.results.safety import check_model_destination, inputs_of
+from rmkit.results.safety import check_model_destination, claimed_model_folder, inputs_of
 from rmkit.runtime import Model, Runtime
 
 
-def _at_most_max_prompts(examples: list[Example], options: CheckSftOptions, run: RunFolder) -> list[Example]:
-    if len(examples) <= options.max_prompts:
-        return examples
-    message = f"A seeded sample of {options.max_prompts} of the {len(examples)} rows was checked."
-    run.record(Result(findings=[SAMPLED(message)]))
-    picked = random.Random(options.seed).sample(range(len(examples)), options.max_prompts)
-    return [examples[index] for index in sorted(picked)]
+def _to_check(examples: list[Example], options: CheckSftOptions, run: RunFolder) -> tuple[list[Example], bool]:
+    """The prompts to sample at, and whether --max-prompts left some out."""
+    picked, total = prompts_to_check(examples, options.max_prompts, options.seed)
+    if len(picked) < total:
+        run.record(Result(findings=[SAMPLED(f"A seeded sample of {len(picked)} of the {total} prompts was checked.")]))
+    return picked, len(picked) < total
 
 
 def _start(
@@ -49,16 +51,13 @@ def _start(
 
 
 def _check_served(options: CheckSftOptions, examples: list[Example], metrics: TextMetrics, run: RunFolder) -> None:
-    from rmkit.evaluation.served.differences import find_differences  # importing openai takes about a second
-    from rmkit.evaluation.served.evaluate import check_served
-
     served = connect("model", options.model, options.served_model, options, run)
     runtime = start_runtime(options, run)
     differences = Result()
     if options.local_model:
         local, examples = _start("local model", options.local_model, examples, options, runtime, run)
         differences = find_differences(served, local, examples, runtime.world)
-    examples = _at_most_max_prompts(examples, options, run)
+    examples, _ = _to_check(examples, options, run)
     run.record(check_served(served, examples, options, runtime.world, metrics, differences))
 
 
@@ -76,14 +75,23 @@ def main(options: CheckSftOptions, run: RunFolder) -> None:
 
     runtime = start_runtime(options, run)
     model, examples = _start("model", options.model, examples, options, runtime, run)
-    examples = _at_most_max_prompts(examples, options, run)
+    examples, has_more = _to_check(examples, options, run)
     checked = check_model(
-        model, examples, options, options.seed, runtime.world, text_metrics=text_metrics, max_length=options.max_length
+        model,
+        examples,
+        options,
+        options.seed,
+        runtime.world,
+        text_metrics=text_metrics,
+        max_length=options.max_length,
+        seen=seen_among(examples, trained_prompts(model.pretrained)),
+        has_more=has_more,
     )
     run.record(checked.result)
     if fix_folder and is_main_process():
         new_template = options.chat_template not in ("auto", "none")
-        run.record(repair(model, examples, checked.config_faults, fix_folder, new_template=new_template))
+        with claimed_model_folder("--fix", fix_folder, inputs_of(options)):
+            run.record(repair(model, examples, checked.config_faults, fix_folder, new_template=new_template))
 
     if checked.sampling and run.decision != DO_NOT_SHIP:
         pretrained = model.pretrained

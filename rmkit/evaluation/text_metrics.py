@@ -18,6 +18,7 @@ UNSPACED_SCRIPTS = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese 
 WORD = re.compile(rf"[{UNSPACED_SCRIPTS}]|[^\W_{UNSPACED_SCRIPTS}]+")
 NEW_TURN = re.compile(r"(?im)^\s*(#+ *)?(user|human|assistant|system|instruction|question)\s*(:|$)")
 LOOP_WINDOW = 128  # tokens
+LONG_LOOP_TAIL = 48
 
 
 class AnyScriptTokenizer:
@@ -48,6 +49,13 @@ def loops(ids: Sequence[int] | Sequence[str]) -> bool:
     tail = list(ids[-LOOP_WINDOW:])
     ngrams = list(zip(tail, tail[1:], tail[2:], tail[3:], strict=False))
     return len(ngrams) >= 5 and len(set(ngrams)) <= 0.4 * len(ngrams)
+
+
+def is_stuck(ids: Sequence[int] | Sequence[str]) -> bool:
+    """Whether it `loops`, or its end comes for the third time, as in a loop too long for that window."""
+    every = list(ids)
+    tail = every[-LONG_LOOP_TAIL:]
+    return loops(ids) or sum(every[start : start + LONG_LOOP_TAIL] == tail for start in range(len(every))) >= 3
 
 
 def identical_share(prompts: Sequence[str], answers: Sequence[str]) -> float:

@@ -9,7 +9,17 @@ from typing import Any
 from rmkit.results.record import Run
 from rmkit.results.safety.ownership import TRAINING_COMMANDS, run_in
 
-NO_EFFECT_ON_RESULT = ("out", "overwrite", "resume", "config", "report_to", "save_steps", "fail_on", "reuse")
+NO_EFFECT_ON_RESULT = (
+    "out",
+    "overwrite",
+    "resume",
+    "config",
+    "report_to",
+    "save_steps",
+    "fail_on",
+    "reuse",
+    "automatic",
+)
 MAX_NAMED_OPTIONS = 2
 MAX_VALUE_CHARACTERS = 40
 

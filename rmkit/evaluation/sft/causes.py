@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from rmkit.evaluation.sft.answers import AnswerMeasurements
-from rmkit.evaluation.sft.stops import IMPROBABLE, StopMeasurements
+from rmkit.evaluation.sft.rows import CheckedAnswer
+from rmkit.evaluation.sft.stops import IMPROBABLE, MOST_LOOPING, StopMeasurements
 from rmkit.evaluation.statistics import average, mean_over
 from rmkit.results.decision import DO_NOT_SHIP, UNPROVEN
 from rmkit.results.estimate import Estimate
@@ -15,7 +17,6 @@ from rmkit.results.findings import sft as codes
 
 VERY_IMPROBABLE = 0.02
 MOST_EMPTY = 0.2  # of the answers
-MOST_LOOPING = 0.2
 
 
 def stopping_findings(
@@ -24,11 +25,19 @@ def stopping_findings(
     """Why the answers do not stop. `stop_token_is_missing` is a cause that the caller has found in the files."""
     stops_enough = stops.eos_rate.value >= min_eos_rate
     end_probability = stops.end_probability.value
-    budget_too_short = not stops_enough and _needs_more_tokens(stops, min_eos_rate, stop_token_is_missing)
+    # A model that cannot stop, because its stop token is ignored, may well loop past its end.
+    looping = not stops_enough and stops.is_looping and not stop_token_is_missing
+    budget_too_short = not (stops_enough or stops.is_looping) and _needs_more_tokens(
+        stops, min_eos_rate, stop_token_is_missing
+    )
 
     reasoning_stays_open = 1 - stops.unclosed_reasoning_rate.value < min_eos_rate
+    if looping:
+        share = max(stops.stuck_share, stops.repetition_rate.value)
+        yield codes.REPETITION(f"{share:.0%} of the sampled answers end in a loop, which more tokens will not cure.")
     if reasoning_stays_open:
-        yield _unclosed_reasoning(stops, min_eos_rate, budget_too_short)
+        unclosed = _unclosed_reasoning(stops, min_eos_rate, budget_too_short)
+        yield replace(unclosed, fix=codes.REPETITION.fix) if looping else unclosed
 
     if budget_too_short:
         yield _budget_too_short(stops, min_eos_rate)
@@ -37,7 +46,7 @@ def stopping_findings(
             yield codes.EOS_NOT_LEARNED(_describe_stopping(stops), severity="warning")
     else:
         stopped_or_reasoning = average([row.finished or row.answer.reasoning_unclosed for row in stops.rows])
-        explained = stop_token_is_missing or (reasoning_stays_open and stopped_or_reasoning >= min_eos_rate)
+        explained = stop_token_is_missing or looping or (reasoning_stays_open and stopped_or_reasoning >= min_eos_rate)
         if end_probability < IMPROBABLE or not explained:
             message = _describe_stopping(stops)
             if pad_token in stops.sampling.stops:
@@ -64,8 +73,8 @@ def _raise_the_limit(stops: StopMeasurements) -> str:
 
 def _budget_too_short(stops: StopMeasurements, min_eos_rate: float) -> Finding:
     message = (
-        f"Only {stops.eos_rate.value:.1%} of answers stop within {stops.sampling.max_new_tokens} tokens, which is not "
-        "the model's fault."
+        f"The limit of {stops.sampling.max_new_tokens} new tokens is too low: only {stops.eos_rate.value:.1%} of "
+        "answers stop within it, which is not the model's fault."
     )
     if stops.retry:
         message += f" Given {stops.retry.max_new_tokens}, about {stops.retry.eos_rate:.0%} do."
@@ -107,13 +116,18 @@ def _describe_stopping(stops: StopMeasurements) -> str:
     return message
 
 
-def answer_findings(stops: StopMeasurements, answers: AnswerMeasurements, max_length: int | None) -> list[Finding]:
-    """What is wrong with the answers themselves. `max_length` is the limit at which the user trains."""
+def answer_findings(
+    stops: StopMeasurements, answers: AnswerMeasurements, max_length: int | None, seen: Collection[str]
+) -> list[Finding]:
+    """What is wrong with the answers themselves. `max_length` is the limit at which the user trains.
+
+    The prompts that the model has `seen` in training could hide that it cannot answer others.
+    """
     findings = [
         _eos_truncated(stops, max_length),
         _early_stop(stops),
         _repetition(stops, answers),
-        _off_reference(answers),
+        _off_reference(answers.rows) or _off_reference([row for row in answers.rows if row.cluster not in seen]),
         _sampler_gap(answers),
     ]
     return [finding for finding in findings if finding]
@@ -159,9 +173,9 @@ def _repetition(stops: StopMeasurements, answers: AnswerMeasurements) -> Finding
     )
 
 
-def _off_reference(answers: AnswerMeasurements) -> Finding | None:
+def _off_reference(rows: Sequence[CheckedAnswer]) -> Finding | None:
     # A sample that ends inside its reasoning has no final answer to be off its reference, and has its own finding.
-    answered = [row for row in answers.rows if not row.answer.reasoning_unclosed]
+    answered = [row for row in rows if not row.answer.reasoning_unclosed]
     return off_reference(
         average([row.rouge_l for row in answered]),
         average([row.mismatch.rouge_l for row in answered if row.mismatch]),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rmkit.data.example import Example, full_text
@@ -13,8 +13,9 @@ from rmkit.evaluation.policy.rows import Candidate
 from rmkit.evaluation.policy.signs import row_tags
 from rmkit.evaluation.sampling import sample_one_each
 from rmkit.evaluation.sft.answers import measure_answers
+from rmkit.evaluation.sft.calls import TRAINED_ON_CALLS, check_calls
 from rmkit.evaluation.sft.causes import answer_findings, stopping_findings
-from rmkit.evaluation.sft.conclusion import conclude_check, error_codes
+from rmkit.evaluation.sft.conclusion import conclude_check, error_codes, few_samples
 from rmkit.evaluation.sft.files import (
     ConfigFaults,
     config_findings,
@@ -68,8 +69,14 @@ def check_model(
     *,
     text_metrics: TextMetrics | None = None,
     max_length: int | None = None,
+    seen: Collection[str] = (),
+    has_more: bool = False,
 ) -> ModelCheck:
-    """Sample the model, read it along the references, and name the cause of whatever is wrong."""
+    """Sample the model, read it along the references, and name the cause of whatever is wrong.
+
+    `examples` come from `prompts_to_check`, and `has_more` says that it left some out. `seen` are the keys of the
+    prompts that the model was trained on.
+    """
     max_new_tokens = options.max_new_tokens or _default_max_new_tokens(model.pretrained, examples)
     model = replace(model, encoder=prompt_encoder(model.pretrained, model.encoder, max_new_tokens))
     vocabulary = model.engine.vocabulary
@@ -85,28 +92,40 @@ def check_model(
     if stops.eos_rate.value < options.min_eos_rate and not faults.missing_stops:
         stops = retry_with_room(model, stops, seed, world)
 
-    why_not_stopping = stopping_findings(
-        stops,
-        options.min_eos_rate,
-        pad_token=model.pretrained.tokenizer.pad_token_id,
-        stop_token_is_missing=bool(faults.missing_stops),
+    tokenizer = model.pretrained.tokenizer
+    is_missing = bool(faults.missing_stops)
+    why_not_stopping = list(
+        stopping_findings(
+            stops, options.min_eos_rate, pad_token=tokenizer.pad_token_id, stop_token_is_missing=is_missing
+        )
     )
+    explained = {finding.code for finding in why_not_stopping}
+    candidates = [Candidate.sampled(answer) for answer in sampled]
+    calls = check_calls(examples, candidates, trained_on_calls=bool(model.pretrained.record.get(TRAINED_ON_CALLS)))
     findings = _causes_first(
         [
             *untrained_token_findings(model, examples),
             *why_not_stopping,
-            *answer_findings(stops, answers, max_length),
+            *(one for one in answer_findings(stops, answers, max_length, seen) if one.code not in explained),
+            *calls.findings,
             *config_findings(model, faults),
+            *few_samples(stops.eos_rate, options.min_eos_rate, has_more=has_more),
         ]
     )
-    examination = examine_against_references(examples, [Candidate.sampled(answer) for answer in sampled])
+    examination = examine_against_references(examples, candidates)
     rows = [replace(row, signs=row_tags(examination.readings, index)) for index, row in enumerate(answers.rows)]
     runs_past_its_end = faults.missing_stops and stops.eos_rate.value < options.min_eos_rate
-    recommended = math.nan if runs_past_its_end else stops.recommended_max_new_tokens
+    recommended = (
+        math.nan if runs_past_its_end or codes.REPETITION.code in explained else stops.recommended_max_new_tokens
+    )
+    stop_texts = stops.stop_tokens or [token_text(tokenizer, token) for token in stop_tokens]
     measured = Result(
-        metrics={**stops.metrics(), **answers.metrics(), "recommended_max_new_tokens": recommended},
+        metrics={**stops.metrics(), **answers.metrics(), **calls.metrics, "recommended_max_new_tokens": recommended},
         rows=rows,
-        details={"ignored_stops": [token_text(model.pretrained.tokenizer, token) for token in faults.missing_stops]},
+        details={
+            "stop_tokens": stop_texts,
+            "ignored_stops": [token_text(tokenizer, token) for token in faults.missing_stops],
+        },
     )
     conclusion = conclude_check(
         examples,
@@ -115,7 +134,10 @@ def check_model(
         eos_rate=stops.eos_rate.value,
         max_new_tokens=max_new_tokens,
         recommended=recommended,
+        stop_tokens=stop_texts,
+        seen=seen,
     )
+    conclusion = replace(conclusion, verdict=f"{conclusion.verdict} {calls.verdict}".strip())
     return ModelCheck(Result.merge(measured, examination.as_result(), conclusion), faults, rows, sampling)
 
 
@@ -156,7 +178,7 @@ def _check_without_sampling(model: Model, examples: Sequence[Example]) -> ModelC
     faults = find_config_faults(model, examples, None)
     findings = _causes_first([*untrained_token_findings(model, examples), *config_findings(model, faults)])
     result = Result(
-        verdict=f"Not ready: the model cannot run its own template ({error_codes(findings)}).",
+        verdict=f"The model cannot run its own template ({error_codes(findings)}).",
         metrics={"eos_rate": math.nan, "eos_probability": math.nan, "rouge_l": math.nan},
         findings=findings,
         rows=[UnansweredPrompt(example) for example in examples],

@@ -74,8 +74,8 @@ def config_findings(model: Model, faults: ConfigFaults) -> Iterator[Finding]:
     """A finding for each fault."""
     stops = _token_names(model, model.pretrained.shipped_stops)
     if faults.missing_stops:
-        evidence = " ".join(f"{why} {_token_names(model, [token])}." for token, why in faults.missing_stops.items())
-        yield codes.STOP_TOKEN_MISMATCH(f"{evidence} But generation stops at {stops}.")
+        evidence = ". ".join(f"{why} {_token_names(model, [token])}" for token, why in faults.missing_stops.items())
+        yield codes.STOP_TOKEN_MISMATCH(f"{evidence}, but generation stops at {stops}.")
     elif faults.config_only_stops:
         names = _token_names(model, faults.config_only_stops)
         yield codes.STOP_TOKEN_MISMATCH(

@@ -8,7 +8,7 @@ from typing import Any
 
 from rmkit.data.example import Example, Message
 from rmkit.evaluation.messages import answer_message, final_answer, reasoning_and_tool_calls, reference_message
-from rmkit.evaluation.text_metrics import loops
+from rmkit.evaluation.text_metrics import WORD, is_stuck, loops
 from rmkit.generation.answers import Answer
 
 
@@ -87,6 +87,13 @@ class CheckedAnswer:
         """Whether the sample ends in a loop."""
         return loops(self.answer.sample.ids.tolist())
 
+    @cached_property
+    def stuck(self) -> bool:
+        """Whether the sample reached the token limit in a loop. It may repeat itself if its reference does."""
+        if self.finished or not is_stuck(self.answer.sample.ids.tolist()):
+            return False
+        return not (self.reference and is_stuck(WORD.findall(final_answer(self.reference))))
+
     @property
     def greedy_repeats(self) -> bool | None:
         """Whether the greedy answer ends in a loop."""
@@ -114,6 +121,7 @@ class CheckedAnswer:
             length=self.answer.length,
             empty=self.empty,
             repeats=self.repeats,
+            stuck=self.stuck,
             runs_on=self.runs_on,
             stray_token=self.answer.stray_token,
             stray_text=self.stray_text,

@@ -24,6 +24,8 @@ from rmkit.results.result import Metrics
 from rmkit.runtime import Model
 
 MAX_RETRIED = 16
+MOST_LOOPING = 0.2  # of the answers
+MOST_STUCK = 0.1
 IMPROBABLE = 0.1  # for a stop token, where an answer ends
 
 
@@ -35,6 +37,7 @@ class Retry:
     eos_rate: float  # estimated for all answers
     stop_probability: float  # the stop token's mean probability where the retried answers ended
     unclosed_rate: float  # the share of the retried answers that still end inside their reasoning
+    stuck_rate: float  # the share of the retried answers that reach the higher limit in a loop
     lengths: list[int]  # of those that stopped, each repeated for the unfinished answers that it stands for
 
     @property
@@ -72,6 +75,23 @@ class StopMeasurements:
         return average([length >= self.sampling.max_new_tokens for length in self.reference_lengths])
 
     @property
+    def stuck_share(self) -> float:
+        """The share of answers that loop until the token limit. Under a low limit, only the retry may show it."""
+        with_room = (1 - self.eos_rate.value) * self.retry.stuck_rate if self.retry else 0.0
+        return max(average([row.stuck for row in self.rows]), with_room)
+
+    @property
+    def is_looping(self) -> bool:
+        """Whether loops keep answers from stopping."""
+        return loops_prevent_stopping(self.eos_rate.value, self.stuck_share, self.repetition_rate.value)
+
+    @property
+    def stop_tokens(self) -> list[str]:
+        """Those at which the samples stopped, the commonest first."""
+        counts = Counter(row.stop_token for row in self.rows if row.stop_token)
+        return [token for token, _ in counts.most_common()]
+
+    @property
     def eos_rank(self) -> float:
         """The end token's median rank where the references end."""
         ranks = [row.end.eos_rank for row in self.rows if row.end]
@@ -87,7 +107,7 @@ class StopMeasurements:
         """Room for 95% of the answers that stopped and of the references. NaN if no limit would make it stop."""
         knows_where_to_stop = self.eos_probability.value > 0.5
         stops_given_room = self.retry.stops if self.retry else self.eos_rate.value >= 0.5
-        if not (knows_where_to_stop or stops_given_room):
+        if not (knows_where_to_stop or stops_given_room) or (self.retry and self.is_looping):
             return math.nan
         stopped = [row.answer.length for row in self.rows if row.finished]
         if self.retry:
@@ -117,6 +137,11 @@ class StopMeasurements:
         if any(row.answer.reasoning or row.answer.reasoning_unclosed for row in self.rows):
             metrics["unclosed_reasoning_rate"] = self.unclosed_reasoning_rate
         return metrics
+
+
+def loops_prevent_stopping(eos_rate: float, stuck_share: float, repetition_rate: float) -> bool:
+    """Whether answers that do not stop are a fault that no higher token limit would cure. All are shares of answers."""
+    return repetition_rate > MOST_LOOPING or stuck_share > MOST_STUCK or stuck_share >= (1 - eos_rate) / 2 > 0
 
 
 def limit_with_room(lengths: Sequence[int]) -> int:
@@ -168,6 +193,9 @@ def retry_with_room(model: Model, measured: StopMeasurements, seed: int, world: 
         eos_rate=first_eos_rate + (1 - first_eos_rate) * len(stopped) / len(retried),
         stop_probability=average([math.exp(answer.sample.logps[-1]) for answer in stopped]),
         unclosed_rate=average([answer.reasoning_unclosed for answer in answers]),
+        stuck_rate=average(
+            [_row(model, one, answer, None).stuck for one, answer in zip(retried, answers, strict=True)]
+        ),
         lengths=[answer.length for answer in stopped] * round(len(unfinished) / len(retried)),
     )
     return replace(measured, retry=retry)

@@ -2,6 +2,8 @@
 
 from rmkit.results.findings.registry import declare
 
+LEAST_CALL_RATE = 0.8
+LEAST_ARGUMENT_LIKENESS = 0.5
 RUN_WITH_FIX = "Run `rmkit check-sft` with --fix DIR, which writes a corrected copy of the model."
 
 MISSING_TEMPLATE = declare(
@@ -63,8 +65,9 @@ EOS_NOT_LEARNED = declare(
 BUDGET_TOO_SHORT = declare(
     "budget-too-short",
     "warning",
-    threshold="Fewer answers stop than --min-eos-rate, but at least 80% stop when given more tokens, or the references "
-    "need more tokens too. It is a note if it concerns the start of an online run that then learned to stop.",
+    threshold="Fewer answers stop than --min-eos-rate and they do not loop, but at least 80% stop when given more "
+    "tokens, or the references need more tokens too. It is a note if it concerns the start of an online run that "
+    "then learned to stop.",
     meaning="The model does stop. The limit on new tokens is too low for its answers.",
     fix="Raise --max-new-tokens.",
     effect="unproven",
@@ -80,7 +83,8 @@ EARLY_STOP = declare(
 REPETITION = declare(
     "repetition",
     "error",
-    threshold="More than 20% of the sampled answers end in a loop. It is a warning if only greedy ones do (over 30%).",
+    threshold="More than 20% of the sampled answers end in a loop; or too few answers stop, and half of the others "
+    "loop, or 10% of all. It is a warning if only greedy ones do (over 30%).",
     meaning="The model repeats the same few tokens instead of finishing its answer.",
     fix="Check the template, and the training data for repeated text; train longer if the loss was still falling.",
 )
@@ -92,6 +96,35 @@ OFF_REFERENCE = declare(
     meaning="The answers do not follow their prompts in the way that the references do.",
     fix="Check that this is the data and the template that the model was tuned on, and that the adapter was loaded.",
 )
+BAD_CALLS = declare(
+    "bad-calls",
+    "warning",
+    threshold=f"Where the data calls a tool, under {LEAST_CALL_RATE:.0%} of the samples finish with a call that can be "
+    "read, names a tool of the row and has its required arguments; or the model is not shown to pick the data's tool "
+    f"more than half of the time; or its arguments have a ROUGE-L below {LEAST_ARGUMENT_LIKENESS} against the data's. "
+    "It is an error if significantly fewer than half of the samples have a valid call.",
+    meaning="The model may answer well in words, and still cannot use its tools as the data does.",
+    fix="Read the samples that have `reference_tool_calls`. Check with `rmkit inspect` that the template shows the "
+    "tools and the calls, and train longer.",
+    effect="unproven",
+)
+CALLS_NOT_CHECKED = declare(
+    "calls-not-checked",
+    "warning",
+    threshold="The model was trained on tool calls and the data has none; or the data has too few to check.",
+    meaning="Nothing shows that the model can call its tools.",
+    fix="Run `rmkit check-sft` on held-out chats that have tool calls.",
+    effect="unproven",
+)
+FEW_SAMPLES = declare(
+    "few-samples",
+    "warning",
+    threshold="Enough answers stop, but the 95% interval of that share reaches 20 points below --min-eos-rate; or it "
+    "reaches below --min-eos-rate at all, and --max-prompts left rows out.",
+    meaning="A model that too often fails to stop could have passed on so few prompts, by luck.",
+    fix="Run `rmkit check-sft` on more prompts, and raise --max-prompts if it leaves some out.",
+    effect="unproven",
+)
 SAMPLER_GAP = declare(
     "sampler-gap",
     "warning",
@@ -102,7 +135,7 @@ SAMPLER_GAP = declare(
 SAMPLED = declare(
     "sampled",
     "info",
-    threshold="The data has more rows than --max-prompts.",
+    threshold="The data has more prompts than --max-prompts. Each tool call in a chat counts as one.",
     meaning="A seeded random sample of the rows was checked.",
     fix="Raise --max-prompts to check more.",
 )
