@@ -13,6 +13,7 @@ from pathlib import Path
 import rmkit_kernels
 from rmkit.app.inputs import source
 from rmkit.data.example import digest
+from rmkit.data.sources.records import Part
 from rmkit.errors import InputError
 from rmkit.evaluation.reward.benchmarks import BENCHMARKS
 from rmkit.hardware import Hardware
@@ -58,12 +59,14 @@ def fingerprints_of(options: CheckOptions) -> Fingerprints:
     judge = reward_identity(options, [], judge=True) if isinstance(options, Judging) and options.judge else None
     judges = _texts([stored.get("judge")])
     probes = _texts([stored.get("probe")])
+    parts = _data_parts(options)
     trusts_code = options.trust_remote_code
 
     by_part = {  # what follows a slash is not shown
         "model": digest([_model_fingerprint(spec, trusts_code) for spec in models]),
         "model/surroundings": digest(list(map(_surroundings, models))),
-        "data": _data_fingerprint(options),
+        "data": digest([(part.subset, part.fingerprint()) for part in parts]),
+        "data/origin": digest([_run_files(Path(part.name).parent) for part in parts]),
         "options": digest([settings, list(map(_file_content, _texts(settings.values())))]),
         "options/probes": digest(list(map(_surroundings, probes))),
         "judge": judge.fingerprint if judge else "",
@@ -97,14 +100,13 @@ def _file_content(text: str) -> str | None:
     return file_hash(Path(text)) if os.path.isfile(text) else None  # noqa: PTH113 (pathlib raises on a long text)
 
 
-def _data_fingerprint(options: CheckOptions) -> str:
+def _data_parts(options: CheckOptions) -> list[Part]:
     if not options.data:
-        return digest([])
+        return []
     split = "test"
     if isinstance(options, EvalRmOptions) and options.benchmark:
         split = BENCHMARKS[options.benchmark].split
-    parts = source(options, options.data, "any", default_split=split).parts()
-    return digest([(part.subset, part.fingerprint()) for part in parts])
+    return source(options, options.data, "any", default_split=split).parts()
 
 
 def _model_fingerprint(spec: str, trust_remote_code: bool) -> str:
@@ -132,10 +134,14 @@ def _surroundings(spec: str) -> list[str]:
     if not pretrained.is_local:
         return []
     folder = Path(pretrained.path)
-    files = sorted(folder.glob("*/*.jinja"))
-    if pretrained.record:
-        files += [folder.parent / "summary.json", folder.parent / "config.yaml"]
-    return [file_hash(file) for file in files if file.is_file()]
+    templates = list(map(file_hash, sorted(folder.glob("*/*.jinja"))))
+    return templates + (_run_files(folder.parent) if pretrained.record else [])
+
+
+def _run_files(folder: Path) -> list[str]:
+    """If a run wrote a model or a data file, its decision and its rewards count in a check."""
+    files = [folder / "summary.json", folder / "config.yaml"]
+    return list(map(file_hash, files)) if all(file.is_file() for file in files) else []
 
 
 @cache

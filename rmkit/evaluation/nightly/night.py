@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from rmkit.evaluation.nightly.archive import Archive
 from rmkit.evaluation.nightly.gate import GatedCheck
-from rmkit.results.decision import LABELS, SHIP, UNPROVEN, Decision, worst
+from rmkit.results.decision import LABELS, SHIP, UNPROVEN, Decision, reason_in, worst
 from rmkit.results.history import CheckEntry, NightDetails
 from rmkit.results.result import Result
 
@@ -36,12 +36,10 @@ def _verdict(entries: Mapping[str, CheckEntry], decision: Decision) -> str:
         return "The check passed." if len(entries) == 1 else f"All {len(entries)} checks passed."
 
     failed = [name for name, entry in entries.items() if entry.status != "passed"]
-    doubted = [name for name, entry in entries.items() if entry.decision == decision and name not in failed]
-    sentences = []
+    deciding = [name for name in [*failed, *entries] if entries[name].decision == decision]
+    name = (deciding or list(entries))[0]
     if failed:
-        sentences.append(f"{len(failed)} of {len(entries)} checks failed ({', '.join(failed)}).")
+        tally = f"{len(failed)} of {len(entries)} checks failed ({', '.join(failed)})."
     else:
-        sentences.append("no check regressed or missed a threshold, but that is not enough.")
-    if doubted:
-        sentences.append(f"The decision of {', '.join(doubted)} is {decision}.")
-    return f"{LABELS[decision]}: {' '.join(sentences)}"
+        tally = "No check regressed or missed a threshold, but that is not enough."
+    return f"{LABELS[decision]}. {name}: {reason_in(entries[name].verdict)} {tally}"
