@@ -90,7 +90,7 @@ def check_resumable(earlier: Run, command: str, options: Options, config: Mappin
     before = _earlier_values(earlier, options)
     after_move = follow_move(before, earlier.path, only_if_missing=False)
     now = plain(config)
-    free = set(FREE_ON_RESUME)
+    free = {*FREE_ON_RESUME, *options.left_out}  # the latter have no effect
     if own_checkpoints(earlier.path / "checkpoints"):
         free.update(KNOWN_BY_CONTENT)
     if getattr(options, "allow_reward_change", False):

@@ -12,12 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jinja2 import TemplateError
 
 from rmkit.app.failures import as_run_error
 from rmkit.app.nightly.fingerprints import fingerprints_of
+from rmkit.app.nightly.fresh_process import outdated_modules, run_in_fresh_process
 from rmkit.app.table import COMMANDS
 from rmkit.console import log
 from rmkit.errors import InputError
@@ -31,6 +32,7 @@ from rmkit.results.files import plain, write_examples, write_json
 from rmkit.results.gated import without_gate
 from rmkit.results.history import CheckEntry
 from rmkit.results.record import Run
+from rmkit.rewards.user_modules import forget_user_modules
 
 Stored = TypeVar("Stored")
 
@@ -113,7 +115,21 @@ def _run_or_reuse(check: Check, folder: Path, archive: Archive, entry: CheckEntr
         log.info(f"Nothing has changed since {reused.night.name}, so its scores are reused.")
         entry.reused = reused.night.name
     else:
-        COMMANDS[check.command].call(given | {"out": folder})
+        _run(check.command, given, folder, may_run_code=bool(fingerprints.doubt))
+
+
+def _run(command: str, given: Mapping[str, Any], folder: Path, *, may_run_code: bool) -> None:
+    """With the code that is on disk now, even where this process has loaded an earlier version."""
+    forget_user_modules()
+    outdated = outdated_modules()
+    if outdated and may_run_code:
+        log.info(f"{outdated[0]} has changed since it was imported, so the check runs in a process of its own.")
+        run_in_fresh_process(command, given, folder, outdated)
+        return
+    try:
+        COMMANDS[command].call({**given, "out": folder})
+    finally:
+        outdated_modules()  # sees those that the check has imported
 
 
 def _changed_parts(before: Mapping[str, str], tonight: Mapping[str, str]) -> list[str]:
