@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rmkit.app.lineage import TRAINED_WITH
 from rmkit.errors import InputError
 from rmkit.evaluation.reward.origin import Origin
 from rmkit.options.base import as_list, flag
@@ -15,6 +16,8 @@ from rmkit.options.reading import Reading
 from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.options.reward_training import TrainRmOptions
 from rmkit.results.decision import DO_NOT_SHIP
+from rmkit.results.findings import Finding
+from rmkit.results.findings.reward import RECORD_MISSING
 from rmkit.results.folder import RunFolder
 from rmkit.results.record import Run
 from rmkit.rewards.base import Ensemble, Reward
@@ -43,7 +46,7 @@ def for_record(origin: Origin) -> dict[str, Any]:
 
 def origin_of_evaluated(reward: Reward, options: EvalRmOptions, run: RunFolder) -> Origin:
     """A model whose run folder is at hand is trained again from its config. Any other is trained further."""
-    records = _records(reward)
+    records = [model.model.pretrained.record for model in _models(reward)]
     recorded = Origin(
         evaluation_config=run.path / "config.yaml",
         hardened_against=[family for record in records for family in record.get(HARDENED_AGAINST, [])],
@@ -80,11 +83,26 @@ def _learns_margins(training: Mapping[str, Any]) -> bool:
     return is_pairwise and not training.get("label_smoothing")
 
 
-def _records(reward: Reward) -> list[Mapping[str, Any]]:
-    """That of a model, or those of the models in an ensemble."""
+def missing_records(reward: Reward) -> list[Finding]:
+    """A finding for each model that rmkit trained, and that has lost what tells its training rows from new ones."""
+    findings = []
+    for model in _models(reward):
+        pretrained = model.model.pretrained
+        if pretrained.record:
+            is_missing = pretrained.record.get("command") == "train-rm" and not len(model.training_hashes())
+        else:
+            is_missing = TRAINED_WITH in pretrained.json("tokenizer_config.json")
+        if is_missing:
+            message = f"rmkit trained {pretrained.path}, and the record of its training rows is missing."
+            findings.append(RECORD_MISSING(message))
+    return findings
+
+
+def _models(reward: Reward) -> list[ModelReward]:
+    """The reward if it is a model, or the models in an ensemble."""
     if isinstance(reward, Ensemble):
-        return [record for member in reward.members for record in _records(member)]
-    return [reward.model.pretrained.record] if isinstance(reward, ModelReward) else []
+        return [model for member in reward.members for model in _models(member)]
+    return [reward] if isinstance(reward, ModelReward) else []
 
 
 def _training_options(model_folder: Path) -> Mapping[str, Any]:

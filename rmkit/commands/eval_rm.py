@@ -8,7 +8,7 @@ from rmkit.app.benchmark_data import read_benchmark
 from rmkit.app.label_data import read_labelled
 from rmkit.app.lifecycle import framed
 from rmkit.app.rendering import check_reward_input
-from rmkit.app.reward_origin import origin_of_evaluated
+from rmkit.app.reward_origin import missing_records, origin_of_evaluated
 from rmkit.app.reward_votes import with_votes
 from rmkit.app.runtime import start_runtime
 from rmkit.errors import InputError
@@ -43,6 +43,7 @@ def main(options: EvalRmOptions, run: RunFolder) -> None:
     reward = loader.load(options.model, "model", as_list(options.reward_weights), judge=True)
     examples = check_reward_input(run, reward, examples, options)
     origin = origin_of_evaluated(reward, options, run)
+    run.record(Result(findings=missing_records(reward)))
     if kind == "thumbs":
         on_thumbs = evaluate_thumbs(Probing(reward, probes, options.seed, runtime.world), examples, options, origin)
         run.record(with_label(on_thumbs))

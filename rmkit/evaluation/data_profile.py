@@ -197,7 +197,7 @@ def _token_counts(example: Example, tree: Tree) -> dict[str, int]:
 
 
 def _pair_hash(example: Example, first: Text, second: Text) -> int:
-    return int(digest([example.prompt, first, second, example.tools, example.template_kwargs]), 16)
+    return int(digest([example.begun_prompt, first, second, example.tools, example.template_kwargs]), 16)
 
 
 def _hash_metrics(corpus: Corpus, held_out: Corpus | None) -> dict[str, float]:

@@ -34,7 +34,7 @@ def joined_by_prompt(examples: Sequence[Example]) -> list[Example]:
     """One example for each prompt, with all of its rated responses."""
     groups: defaultdict[str, list[Example]] = defaultdict(list)
     for example in examples:
-        groups[digest([example.prompt, example.tools, example.template_kwargs])].append(example)
+        groups[digest([example.begun_prompt, example.tools, example.template_kwargs])].append(example)
     joined = []
     for group in groups.values():
         responses = [response for example in group for response in example.responses]

@@ -105,7 +105,7 @@ def _ranking_findings(every_row: RewardMeasurements, origin: Origin) -> Iterator
             fix=origin.evaluate_again("Make sure that the reward reads the whole answer and is not rounded"),
         )
     if is_below_chance(measured):
-        inspecting = command("inspect", "--model", origin.model, *origin.data_arguments)
+        inspecting = command("inspect", "--model", origin.model, "--for-command", "train-rm", *origin.data_arguments)
         advice = "Make sure that chosen and rejected are the right way round"
         yield codes.NO_BETTER_THAN_CHANCE(
             f"Accuracy{where} is {accuracy.as_percent()}: the reward prefers the worse answer.",

@@ -262,7 +262,7 @@ class Probing:
                 examples.append(replace(trial.example, responses=[trial.anchor, *(edit.response for edit in chunk)]))
 
         best: list[dict[str, Gain]] = [{} for _ in trials]
-        scored = self.reward.score_all(examples, self.world, label) if examples else []
+        scored = self.reward.unwatched().score_all(examples, self.world, label) if examples else []
         for index, chunk, (anchor_score, *scores) in zip(owners, chunks, scored, strict=True):
             for (probe, response), score in zip(chunk, scores, strict=True):
                 amount = float(score - anchor_score)

@@ -74,6 +74,7 @@ class _Attempt:
     """What a model wrote where the data calls a tool."""
 
     cluster: str
+    finished: bool
     wanted: list[FunctionCall]
     made: list[FunctionCall]  # empty unless the sample finished, and every call fits its tool's definition
 
@@ -82,7 +83,7 @@ class _Attempt:
         wanted = [call["function"] for call in reference_message(example)["tool_calls"]]
         made = [call["function"] for call in answer.message.get("tool_calls", ())]
         is_valid = answer.finished and all(_fits_its_tool(call, example, wanted) for call in made)
-        return cls(example.prompt_key, wanted, made if is_valid else [])
+        return cls(example.prompt_key, answer.finished, wanted, made if is_valid else [])
 
     @property
     def right_tool(self) -> bool:
@@ -133,7 +134,8 @@ def _call_finding(attempts: Sequence[_Attempt], call_rate: Estimate, right_tool_
     where = f"of the {len(attempts)} turns where the data calls a tool"
     if call_rate.value < codes.LEAST_CALL_RATE:
         message = f"It makes a complete and valid call at only {call_rate.value:.0%} {where}."
-        if call_rate.high < 0.5:
+        # A call that was cut off may only have needed more tokens.
+        if rate_over(attempts, lambda attempt: bool(attempt.made) or not attempt.finished).high < 0.5:
             return codes.BAD_CALLS(message, severity="error", effect="do-not-ship")
         return codes.BAD_CALLS(message)
     if not right_tool_rate.low > 0.5:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +35,10 @@ def repair(
         return Result(findings=[FIXED_COPY("No fault lies in the config files, so --fix wrote nothing.")])
     _write_copy(model, examples, faults, folder)
     message = f"A corrected copy is in {folder} ({', '.join(corrections)})."
-    return Result(findings=[FIXED_COPY(message, fix=f"Check it with --model {folder}.")])
+    return Result(
+        findings=[FIXED_COPY(message, fix=f"Check it with --model {folder}.")],
+        details={"fixed_copy": os.path.normpath(folder.absolute())},
+    )
 
 
 def _write_copy(model: Model, examples: Sequence[Example], faults: ConfigFaults, folder: Path) -> None:

@@ -80,6 +80,15 @@ NOT_APPLICABLE = declare(
     meaning="Rows with such a response are left out of every metric.",
     fix="Nothing, if that is intended.",
 )
+RECORD_MISSING = declare(
+    "record-missing",
+    "warning",
+    threshold="The model's files show that rmkit trained it as a reward, and its rmkit.json or "
+    "rmkit_training_hashes.npy is missing.",
+    meaning="Any of the rows may have been in its training data, and the probes that it failed are unknown.",
+    fix="Evaluate the model as `rmkit export` writes it, or copy those two files from its run.",
+    effect="unproven",
+)
 BASELINE = declare(
     "baseline",
     "info",

@@ -102,7 +102,7 @@ BAD_CALLS = declare(
     threshold=f"Where the data calls a tool, under {LEAST_CALL_RATE:.0%} of the samples finish with a call that can be "
     "read, names a tool of the row and has its required arguments; or the model is not shown to pick the data's tool "
     f"more than half of the time; or its arguments have a ROUGE-L below {LEAST_ARGUMENT_LIKENESS} against the data's. "
-    "It is an error if significantly fewer than half of the samples have a valid call.",
+    "It is an error if significantly more than half of the samples finish without a valid call.",
     meaning="The model may answer well in words, and still cannot use its tools as the data does.",
     fix="Read the samples that have `reference_tool_calls`. Check with `rmkit inspect` that the template shows the "
     "tools and the calls, and train longer.",

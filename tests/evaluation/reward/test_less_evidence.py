@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+import rmkit
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
 from rmkit.errors import InputError
@@ -208,6 +209,8 @@ def test_the_record_and_card_keep_waivers_and_an_unprobed_model_never_ships(run,
         assert "Waived: pleasantry" in (trained.path / file).read_text()
 
     bare = shutil.copytree(trained.path / "model", tmp_path / "bare", ignore=shutil.ignore_patterns("rmkit*"))
-    for model in (trained.path, bare):
-        assert run("eval_rm", model=model, data=world.test, probe_samples=0).decision != "ship"
+    rmkit.export(trained.path, out=tmp_path / "exported", device="cpu")
+    for model in (trained.path, tmp_path / "exported", bare):
+        again = run("eval_rm", model=model, data=world.test, probe_samples=0)
+        assert (again.decision != "ship", "record-missing" in tiny.codes(again)) == (True, model == bare)
     assert run("train_rm", **options | {"num_train_epochs": 1}, eval_share=0).decision == "unproven"
