@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from unittest import mock
 
 import pytest
 
@@ -39,7 +40,10 @@ def start(command, options, die_in_save=0):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.workers"])
     process = context.Process(target=workers.run_command, args=(command, options, die_in_save))
-    process.start()
+    # Importing bitsandbytes starts CUDA in the fork server. A child cannot use that, and torch's AdamW asks for it
+    # even on a CPU.
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        process.start()
     return process
 
 
@@ -85,6 +89,7 @@ def test_a_signal_saves_first_and_two_runs_cannot_share_a_folder(world, tmp_path
     try:
         while process.is_alive() and len(Run(tmp_path, {}).steps()) < 2:
             time.sleep(0.01)
+        assert process.is_alive()  # or the next call would train for ever
         with pytest.raises(InputError, match="Another rmkit run"):
             rmkit.train_sft(**options, overwrite=True)
         os.kill(process.pid, number)
