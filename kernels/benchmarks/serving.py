@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
 from pathlib import Path
 
 import aiohttp
@@ -71,7 +70,7 @@ def measure(arguments: argparse.Namespace) -> None:
     from rmkit.options.serve import ServeOptions
     from rmkit.rewards.loading import RewardLoader
     from rmkit.runtime import Runtime
-    from rmkit.serving.listening import Address, http_server, url_of
+    from rmkit.serving.listening import Address, Server, url_of
     from rmkit.serving.service import RewardService
 
     model = workload.write_model(arguments.folder, arguments.model, arguments.tiny)
@@ -94,11 +93,11 @@ def measure(arguments: argparse.Namespace) -> None:
     loads = [("/v1/rewards", arguments.clients, arguments.requests)]
     if not arguments.tiny:
         loads += [("/classify", arguments.clients, arguments.requests), ("/v1/rewards", 1, 64)]
-    with Address.of(options).bind() as bound, closing(RewardService(reward, options)) as service:
+    with Address.of(options).bind() as bound:
         bound.listen()
-        server = http_server(service)
+        server = Server(RewardService(reward, options), bound)
         address = url_of(bound)
-        thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
+        thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         for route, clients, requests in loads:
             words = ["clients", address + route, data, requests, clients]
@@ -111,7 +110,7 @@ def measure(arguments: argparse.Namespace) -> None:
             result["largest_difference"] = float(np.abs(served - offline[: len(served)]).max())
             shown = {name: round(value, 4) if isinstance(value, float) else value for name, value in result.items()}
             print(json.dumps({"route": route, "clients": clients, "requests": requests} | shown), flush=True)
-        server.should_exit = True
+        server.stop()
         thread.join()
 
 
