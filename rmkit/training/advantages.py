@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,11 @@ def sample_std(values: Table) -> float:
     """With Bessel's correction, over the values that are not NaN. Fewer than two give NaN."""
     present = values[~np.isnan(values)]
     return float(present.std(ddof=1)) if len(present) > 1 else np.nan
+
+
+def clipped(rewards: Table, bounds: Sequence[float]) -> Table:
+    """`bounds` are the lowest and the highest reward, or empty."""
+    return rewards.clip(bounds[0], bounds[1]) if bounds else rewards
 
 
 def tied_groups(rewards: Table, min_gap: float = 0.0) -> NDArray[np.bool_]:

@@ -9,6 +9,9 @@ from rmkit.options.online import GrpoOptions
 from rmkit.training.advantages import Table, sample_std, tied_groups
 from rmkit.training.group_losses import Answers, ratios, sampler_weights, token_kl
 
+SAMPLED_TOKENS = "sampled_tokens"
+TOKENS_WITH_GRADIENT = "frac_tokens_with_gradient"
+
 
 def _masked_mean(values: Tensor, mask: Tensor) -> float:
     """Over tokens; or over the answers that have any, where `values` has one number per answer."""

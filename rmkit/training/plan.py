@@ -73,6 +73,11 @@ class Plan:
         epoch, span = self._span(step)
         return _shuffled(self.rows, self.seed, epoch)[span]
 
+    def spare_rows(self, step: int) -> NDArray[np.int64]:
+        """The rows outside the step's batch, in a random order of the step's own. Using them moves no later batch."""
+        order = np.random.default_rng([self.seed, self.position(step).epoch, step]).permutation(self.rows)
+        return order[~np.isin(order, self.batch(step))]
+
     def epochs_done(self, step: int) -> float:
         """Passes over the data by the end of a step."""
         if step == 0:

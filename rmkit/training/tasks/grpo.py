@@ -9,6 +9,7 @@ With `--num-iterations`, the next steps repeat 3 on the same answers and advanta
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,8 +24,15 @@ from rmkit.engine.base import Engine
 from rmkit.options.online import GrpoOptions
 from rmkit.results.result import Result
 from rmkit.training import advantages
+from rmkit.training.dynamic_sampling import DynamicSampling
 from rmkit.training.group_losses import GROUP_LOSSES, Answers, k3, sampler_weights
-from rmkit.training.group_metrics import policy_metrics, reward_metrics, sampler_metrics
+from rmkit.training.group_metrics import (
+    SAMPLED_TOKENS,
+    TOKENS_WITH_GRADIENT,
+    policy_metrics,
+    reward_metrics,
+    sampler_metrics,
+)
 from rmkit.training.history import History
 from rmkit.training.replay import gather_in_order
 from rmkit.training.rollouts import RolloutGroup
@@ -64,21 +72,34 @@ class GrpoTask(Task):
         self.items_per_row = options.num_generations
         self._loss = GROUP_LOSSES[options.loss_type]
         self._corrects_sampler = options.uses_server and options.vllm_importance_sampling_correction
+        self._dynamic_sampling = DynamicSampling(options) if options.dynamic_sampling else None
         self._first_pass: FirstPass = ()
         self._first_step: FirstStep | None = None
 
     def prepare(self, rows: Sequence[Row]) -> Batch:
-        groups, seconds = self.rollouts.groups(self.position, rows)
+        groups, seconds = self.rollouts.groups(self.position, rows, self._dynamic_sampling)
         items = [self._item(group, index) for group in groups for index in range(self.items_per_row)]
         rewards = self._whole_batch([group.rewards for group in groups])
-        metrics = {**self.rollouts.log.record.metrics, **reward_metrics(rewards, self.options.min_reward_gap)}
+        metrics = {**reward_metrics(rewards, self.options.min_reward_gap), **self.rollouts.log.record.metrics}
 
         if self.position.iteration == 0:
             known = self._before_first_pass(items, rewards)
         else:
             indices = np.arange(len(self._first_pass)).reshape(rewards.shape)
             known = [self._first_pass[index] for index in self._own_share(indices)]
-        return Batch([self._with(item, values) for item, values in zip(items, known, strict=True)], metrics, seconds)
+        items = [self._with(item, values) for item, values in zip(items, known, strict=True)]
+        return Batch(items, metrics | self._token_metrics(items, metrics), seconds)
+
+    def _token_metrics(self, items: Sequence[Item], metrics: Mapping[str, float]) -> dict[str, float]:
+        """How many tokens were sampled for this batch, and what share of them the reward gives a gradient."""
+        own: Counter[str] = Counter()
+        for item in items:
+            length = len(item.tree.branches[0])
+            own["sampled"] += length
+            own["useful"] += length if item.constants["tokens"] and item.constants["advantage"] else 0
+        tokens = self.world.count(own)
+        sampled = metrics.get(SAMPLED_TOKENS, tokens["sampled"])  # dynamic sampling counts what it threw away too
+        return {SAMPLED_TOKENS: sampled, TOKENS_WITH_GRADIENT: tokens["useful"] / sampled}
 
     def _item(self, group: RolloutGroup, index: int) -> Item:
         sample = group.answers[index].sample
@@ -108,9 +129,7 @@ class GrpoTask(Task):
     def _before_first_pass(self, items: Sequence[Item], rewards: advantages.Table) -> FirstPass:
         options = self.options
         known: list[dict[str, ArrayLike]] = [{} for _ in items]
-        if options.reward_clip_range:
-            lowest, highest = options.reward_clip_range
-            rewards = rewards.clip(lowest, highest)
+        rewards = advantages.clipped(rewards, options.reward_clip_range)
         if options.loss_type != "rloo":
             table = advantages.group_relative(rewards, options.reward_scaling, options.min_reward_gap)
         else:
@@ -230,9 +249,15 @@ class GrpoTask(Task):
         return self.rollouts.log.record.samples.as_json()
 
     def finish(self, history: History) -> Result:
-        if self._first_step is None:
-            return Result()
-        return self._first_step.check(self.options, self.engine.hardware.dtype)
+        results = []
+        batches = [row for row in history[:: self.options.num_iterations] if SAMPLED_TOKENS in row]
+        if batches:
+            shares = [row[TOKENS_WITH_GRADIENT] for row in batches]
+            share = np.average(shares, weights=[row[SAMPLED_TOKENS] for row in batches])
+            results.append(Result(metrics={TOKENS_WITH_GRADIENT: float(share)}))
+        if self._first_step is not None:
+            results.append(self._first_step.check(self.options, self.engine.hardware.dtype))
+        return Result.merge(*results)
 
 
 def _by_answer(columns: Mapping[str, Tensor], lengths: Sequence[float]) -> list[dict[str, ArrayLike]]:

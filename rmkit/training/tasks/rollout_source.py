@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.distributed.processes import World
+from rmkit.training.dynamic_sampling import DynamicSampling
+from rmkit.training.group_metrics import SAMPLED_TOKENS
 from rmkit.training.plan import Plan, Position
-from rmkit.training.replay import Replay
+from rmkit.training.replay import Replay, gather_in_order
 from rmkit.training.rollout_log import RolloutLog, RolloutRecord
 from rmkit.training.rollouts import Prompt, RolloutCollector, RolloutGroup, Stopwatch
 from rmkit.training.tasks.base import Row
@@ -31,6 +36,10 @@ def _prompts(rows: Sequence[Row]) -> list[Prompt]:
     return [(example, tree.trunk) for example, tree in rows]
 
 
+def _tokens(group: RolloutGroup) -> int:
+    return sum(len(answer.sample.ids) for answer in group.answers)
+
+
 class RolloutSource:
     """Every process calls it, also one that has no rows."""
 
@@ -46,8 +55,10 @@ class RolloutSource:
         self.log = RolloutLog(collector.reward, world)
         self._replay = Replay()
 
-    def groups(self, position: Position, rows: Sequence[Row]) -> tuple[Sequence[RolloutGroup], Mapping[str, float]]:
-        """One group for each of this process's rows, and the seconds that each phase took."""
+    def groups(
+        self, position: Position, rows: Sequence[Row], dynamic: DynamicSampling | None = None
+    ) -> tuple[Sequence[RolloutGroup], Mapping[str, float]]:
+        """One group for each of this process's rows, or in a tied one's place, and the seconds that each phase took."""
         stopwatch = Stopwatch({"generate": 0.0, "reward": 0.0})
         if position.iteration:
             groups = self._replay.share(self.world)
@@ -62,9 +73,32 @@ class RolloutSource:
                 self._start_ahead(position.step + self.plan.iterations)
         groups = self.collector.collect_rollouts(_prompts(rows), self.plan.progress(position.step - 1), stopwatch)
         self.log.add(position.step, groups)
+        if dynamic:
+            groups = self._refill(position.step, groups, dynamic, stopwatch)
         if not self.is_last_pass(position):
             self._replay = Replay.gather(groups, self.world)
         return groups, stopwatch.seconds
+
+    def _refill(
+        self, step: int, groups: Sequence[RolloutGroup], dynamic: DynamicSampling, stopwatch: Stopwatch
+    ) -> Sequence[RolloutGroup]:
+        """The log goes on describing the step's own prompts: the groups that are kept are no fair sample."""
+
+        def collect(rows: NDArray[np.int64]) -> list[RolloutGroup]:
+            prompts = _prompts([self._corpus[row] for row in rows])
+            return self.collector.collect_rollouts(prompts, self.plan.progress(step - 1), stopwatch)
+
+        planned = gather_in_order([(group.rewards, _tokens(group)) for group in groups], self.world)
+        rewards, tokens = zip(*planned, strict=True)
+        refilled = dynamic.refill(groups, self.plan.spare_rows(step), collect, self.world)
+        metrics = {
+            **self.log.record.metrics,
+            **dynamic.describe(np.array(rewards, np.float64)),
+            "spare_prompts": len(refilled.spare_groups),
+            SAMPLED_TOKENS: sum(tokens) + sum(map(_tokens, refilled.spare_groups)),
+        }
+        self.log.record = replace(self.log.record, metrics=metrics)
+        return refilled.groups
 
     def _start_ahead(self, step: int) -> None:
         if step <= self.plan.steps:
