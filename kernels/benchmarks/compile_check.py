@@ -14,14 +14,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rmkit_kernels import logprobs
-from rmkit_kernels.decode_attention import DecodeRows, decode_attention
+from rmkit_kernels.decode_attention import PAGE, DecodeRows, decode_attention
+from rmkit_kernels.delta_step import DeltaMemory, DeltaNet, delta_step
 from rmkit_kernels.experts import sum_rows
 from rmkit_kernels.four_bit import FEW_ROWS, FourBit, dequantise, four_bit_linear
 from rmkit_kernels.fp8 import quantise, quantised_gating
 from rmkit_kernels.gated_activation import gated_activation
 from rmkit_kernels.lora_mlp import MAX_RANK, Gating, Grad, lora_gating
-from rmkit_kernels.rms_norm import add_rms_norm
-from rmkit_kernels.rope import rope, rotation
+from rmkit_kernels.rms_norm import add_normed_rms_norm, add_rms_norm
+from rmkit_kernels.rope import norm_and_rope, rope, rotation
 from rmkit_kernels.sampling import sample
 from rmkit_kernels.tree_attention import tree_attention
 from rmkit_kernels.tree_conv import tree_conv_silu
@@ -51,9 +52,11 @@ def launch_everything(card: int, dtype: torch.dtype, dims: list[int]) -> None:
     head = logprobs.Head(floats, softcap=30.0)
     logprobs.target_logprobs.fast(logits, head, zeros.long())
     logprobs.grad_raw_logits.fast(logits, head, zeros.long(), floats, floats)
-    with mock.patch.object(torch.Tensor, "gather", lambda tensor, dim, index: tensor[:, :1]):  # nothing was written
-        sample.fast(logits, zeros.repeat(2, 1), zeros, 0.7, floats)
-        sample.fast(logits, zeros.repeat(2, 1), zeros, 0.0, None)
+    sample.fast(logits, zeros.repeat(2, 1), zeros, 0.7, floats)
+    sample.fast(logits, zeros.repeat(2, 1), zeros, 0.0, None)
+    add_normed_rms_norm.fast(leaf(2, 4096), leaf(2, 4096), leaf(4096), leaf(4096), 1e-5, 1.0)
+    net = DeltaNet(leaf(6144, 4), leaf(16), leaf(16), leaf(128), 1e-6)
+    delta_step.fast(leaf(2, 8224), net, DeltaMemory(leaf(1, 4, 6144), torch.zeros(1, 16, 128, 128)), zeros, zeros)
 
     matrix = FourBit(torch.zeros(64, 2048, dtype=torch.uint8), torch.zeros(64, 64), torch.zeros(16), dtype)
     dequantise.fast(matrix.codes, matrix)
@@ -70,12 +73,13 @@ def launch_everything(card: int, dtype: torch.dtype, dims: list[int]) -> None:
     for dim in dims:
         q, k, v = leaf(2, 32, dim), leaf(2, 4, dim), leaf(2, 4, dim)
         outputs += rope.fast(q, k, *rotation(zeros, torch.zeros(dim // 2)))
+        norm_and_rope.fast(q, k, leaf(dim), leaf(dim), 1e-5, 0.0, *rotation(zeros, torch.zeros(dim // 2)))
         if card < 80:  # these cards use PyTorch's attention
             continue
         rows = DecodeRows(zeros[:, None], zeros, zeros, zeros)
         for window, softcap in ((0, 0.0), (4096, 50.0)):
             outputs.append(tree_attention.fast(q, k, v, causal, 0.1, window, softcap))
-            decode_attention.fast(q, k, v, leaf(2, 16, 4, dim), rows, 0.1, window, softcap)
+            decode_attention.fast(q, k, v, leaf(1, 2, 4, PAGE, dim), rows, 0.1, window, softcap)
         outputs += [tree_attention.fast(q, k, v, both_ways, 0.1, window) for window in (0, 65)]
     torch.stack([output.sum() for output in outputs]).sum().backward()
 
@@ -96,8 +100,8 @@ def shared_memory(card: int, dtype: torch.dtype, dims: list[int]) -> dict[str, i
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("rmkit_kernels.backend.capability", return_value=divmod(card, 10)),
         mock.patch("rmkit_kernels.tree_attention.capability", return_value=divmod(card, 10)),
-        mock.patch("rmkit_kernels.decode_attention.capability", return_value=divmod(card, 10)),
         mock.patch("rmkit_kernels.lora_mlp.capability", return_value=divmod(card, 10)),
     ):
         launch_everything(card, dtype, dims)

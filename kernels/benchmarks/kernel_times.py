@@ -99,8 +99,8 @@ compare(
 
 shared = torch.arange(ROWS // 2 * 13).view(-1, 13).repeat_interleave(2, 0)
 pages = torch.cat([shared, ROWS // 2 * 13 + torch.arange(ROWS * 4).view(-1, 4)], 1)
-columns = (pages, torch.full([ROWS], 208), torch.full([ROWS], 26), torch.tensor([2, 0]).repeat(ROWS // 2))
-rows, cache = DecodeRows(*(column.int().cuda() for column in columns)), draw(2, (int(pages.max()) + 1) * PAGE, 8, 64)
+columns = (pages, torch.full([ROWS], 208), torch.full([ROWS], 26), torch.tensor([0, 1]).repeat(ROWS // 2))
+rows, cache = DecodeRows(*(column.int().cuda() for column in columns)), draw(int(pages.max()) + 1, 2, 8, PAGE, 64)
 read = ROWS * (104 + 27) * 2 * k[0].nbytes
 compare(
     "decode attention",

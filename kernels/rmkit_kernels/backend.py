@@ -32,12 +32,15 @@ except ImportError:  # macOS and Windows: the kernels are defined, and never lau
 
 __all__ = [
     "HAS_TRITON",
+    "PTX",
     "Kernel",
     "Operation",
+    "await_inputs",
     "capability",
     "ceil_div",
     "dense_tokens",
     "dot_precision",
+    "early_launch",
     "log",
     "next_power_of_2",
     "tl",
@@ -48,6 +51,7 @@ __all__ = [
 P = ParamSpec("P")
 R = TypeVar("R")
 log = logging.getLogger("rmkit.kernels")
+PTX = os.environ.get("TRITON_INTERPRET") != "1" and not torch.version.hip  # NVIDIA's instructions may be used
 
 
 class _NoBackwardContext:
@@ -75,6 +79,24 @@ class Operation(torch.autograd.Function):
 def capability(device: torch.device) -> tuple[int, int]:
     """A GPU's compute capability; (0, 0) for a CPU."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def early_launch(x: Tensor) -> dict[str, bool]:
+    """Launch options with which a kernel starts while the one before it ends, on Hopper and later.
+
+    A decoding step is hundreds of kernels of a few microseconds each. The kernel must begin with `await_inputs`.
+    """
+    if PTX and capability(x.device) >= (9, 0):
+        return {"EARLY": True, "launch_pdl": True}
+    return {"EARLY": False}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr):
+    """Wait until the kernel before has ended, and let the next one start. See `early_launch`."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 def wants_reference() -> bool:

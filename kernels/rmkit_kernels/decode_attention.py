@@ -1,141 +1,267 @@
-"""One new token per row, attending to a paged cache in which the samples of a prompt share its pages."""
+"""One new token per row, attending to a paged cache in which the samples of a prompt share its pages.
+
+The keys of each row are split among several programs, as in Flash-Decoding (Dao et al. 2023), so that a few long rows
+fill the card too. A second kernel joins their parts.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rmkit_kernels.attention_parts import (
-    load_rows,
-    masked_attention,
-    scores_and_factor,
-    softmax_step,
-    store_rows,
-    tiles,
+from rmkit_kernels.attention_parts import load_rows, masked_attention, scores_and_factor, softmax_step, tiles
+from rmkit_kernels.backend import (
+    Kernel,
+    await_inputs,
+    ceil_div,
+    dense_tokens,
+    dot_precision,
+    early_launch,
+    next_power_of_2,
+    tl,
+    triton,
 )
-from rmkit_kernels.backend import Kernel, capability, dense_tokens, dot_precision, next_power_of_2, tl, triton
 
 PAGE = 16  # tokens
-MAX_SIBLINGS = 4  # rows that read their prompt's keys together
+LANES = 16  # the fewest rows that a tensor core multiplies
+MOST_SPLITS = 32
+JOINED_SPLITS = 8  # at a time
+JOINED_VALUES = 256  # a program joins this many values of the output
 
 
-class _Slots(NamedTuple):
-    """Where each row's tokens lie in the cache."""
+def ring_pages(window: int) -> int:
+    """The most pages that a layer with this window keeps of a prompt, and again of an answer; 0 is no limit."""
+    return ceil_div(window, PAGE)
 
-    new: Tensor  # [rows]
-    every: Tensor  # [rows, keys]
-    distance: Tensor  # [rows, keys]: back from the new token, and negative beyond it
+
+class _Places(NamedTuple):
+    """Where the keys that each row sees lie in one layer's cache, taken as [vectors, head_dim]."""
+
+    keys: Tensor  # [rows, kv_heads, keys]: the new token's first, and then back from it
+    seen: Tensor  # bool [rows, keys]
 
 
 @dataclass
 class DecodeRows:
     """The rows of one decoding step. Every tensor is int32, with one row per sample.
 
-    `pages` lists the prompt's pages and then the row's own, which start on a fresh page. `written` counts the row's own
-    cached tokens, so the new token has position `prompt_lengths + written`. Samples of one prompt are adjacent:
-    `siblings` is their number on the first of them, and 0 on the rest.
+    `pages` lists the prompt's pages and then the row's own, which start on a fresh page. Under a window, each of the
+    two is a ring of at most `ring_pages`. `written` counts the row's own cached tokens, so the new token has position
+    `prompt_lengths + written`. Adjacent rows with the same prompt and the same `written` are siblings, which read the
+    prompt's keys together: `ranks` counts them from 0.
     """
 
     pages: Tensor
     prompt_lengths: Tensor
     written: Tensor
-    siblings: Tensor
+    ranks: Tensor
+    _places: dict[tuple[int, int], _Places] = field(default_factory=dict)
 
-    @cached_property
-    def slots(self) -> _Slots:
-        """For the reference; all layers share it."""
+    def places(self, window: int, kv_heads: int) -> _Places:
+        """For the reference; the layers share it."""
+        if (window, kv_heads) not in self._places:
+            self._places[window, kv_heads] = self._find_places(window, kv_heads)
+        return self._places[window, kv_heads]
+
+    def _find_places(self, window: int, kv_heads: int) -> _Places:
         prompt_length = self.prompt_lengths[:, None].long()
         new_position = prompt_length + self.written[:, None]
         # Trimming to the longest row would make the host wait for a GPU.
-        width = self.pages.shape[1] * PAGE if new_position.is_cuda else int(new_position.max()) + 1
-        position = torch.arange(width, device=new_position.device)
-        clipped = position.minimum(new_position)
-        cell = torch.where(clipped < prompt_length, clipped, clipped + -prompt_length % PAGE)
-        every = self.pages.gather(1, cell // PAGE).long() * PAGE + cell % PAGE
-        return _Slots(every.gather(1, new_position)[:, 0], every, new_position - position)
+        longest = self.pages.shape[1] * PAGE if new_position.is_cuda else int(new_position.max()) + 1
+        position = new_position - torch.arange(min(window or longest, longest), device=new_position.device)
+        seen = position >= 0
+        position = position.clamp_min(0)
+        is_own = position >= prompt_length
+        cell = position - prompt_length * is_own
+        prompt_pages = (prompt_length + PAGE - 1) // PAGE
+        if window:
+            cell %= ring_pages(window) * PAGE
+            prompt_pages = prompt_pages.clamp_max(ring_pages(window))
+        page = self.pages.gather(1, cell // PAGE + prompt_pages * is_own).long()
+        heads = torch.arange(kv_heads, device=page.device)[:, None]
+        return _Places((page[:, None] * 2 * kv_heads + heads) * PAGE + cell[:, None] % PAGE, seen)
 
 
 def decode_attention_reference(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, rows: DecodeRows, scale: float, window: int, softcap: float
 ) -> Tensor:
-    """Append k and v [rows, kv_heads, head_dim] to cache [2, slots, kv_heads, head_dim], and attend to it."""
-    slots = rows.slots
-    cache[0, slots.new] = k
-    cache[1, slots.new] = v
-
-    def gathered(half: Tensor) -> Tensor:
-        return half.index_select(0, slots.every.flatten()).unflatten(0, slots.every.shape).transpose(1, 2)
-
-    mask = slots.distance >= 0
-    if window:
-        mask &= slots.distance < window
-    grouped = q.unflatten(1, (k.shape[1], -1))  # a group's heads stand in for the query positions
-    output = masked_attention(grouped, gathered(cache[0]), gathered(cache[1]), mask[:, None, None], scale, softcap)
-    return output.flatten(1, 2)
+    """Add k and v [rows, kv_heads, head_dim] to cache [pages, 2, kv_heads, PAGE, head_dim], and attend to it."""
+    _, kv_heads, dim = k.shape
+    places = rows.places(window, kv_heads)
+    keys = cache.view(-1, dim)
+    values = keys[kv_heads * PAGE :]
+    keys[places.keys[..., 0]] = k
+    values[places.keys[..., 0]] = v
+    keys, values = (x.index_select(0, places.keys.flatten()).unflatten(0, places.keys.shape) for x in (keys, values))
+    grouped = q.unflatten(1, (kv_heads, -1))  # a group's heads stand in for the query positions
+    return masked_attention(grouped, keys, values, places.seen[:, None, None], scale, softcap).flatten(1, 2)
 
 
-@triton.jit(do_not_specialize=["page_stride"])
-def _decode_kernel(
-    Q, K, V, KEYS, VALUES, OUT, PAGES, PROMPT_LENGTHS, WRITTEN, SIBLINGS, page_stride, q_stride, k_stride, v_stride,
-    scale, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+@triton.jit
+def _keys_at(
+    CACHE, PAGES, index, valid, PAGE_VALUES: tl.constexpr, DIM: tl.constexpr, RING: tl.constexpr, PAGE: tl.constexpr
+):
+    """The addresses of a prompt's or an answer's keys, from their indices in it."""
+    if RING > 0:
+        index %= RING * PAGE
+    page = tl.load(PAGES + index // PAGE, mask=valid, other=0)
+    return CACHE + page.to(tl.int64) * PAGE_VALUES + index % PAGE * DIM
+
+
+@triton.jit(do_not_specialize=["rows", "page_stride", "splits"])
+def _split_kernel(
+    Q, K, V, CACHE, PARTS, LSE, PAGES, PROMPT_LENGTHS, WRITTEN, RANKS,
+    rows, page_stride, splits, q_stride, k_stride, v_stride, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, RING: tl.constexpr,
     SOFTCAP: tl.constexpr, PRECISION: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """One key head, for one group of siblings. Each lane of the block is one query head of one sibling."""
-    first = tl.program_id(0) // KV_HEADS
+    """One key head, over a run of one row's own keys, or over a run of its prompt's for several siblings.
+
+    Each lane of the block is one query head of one sibling. It writes its output and its log-sum-exp in base 2.
+    """
+    await_inputs(EARLY)
+    first_row = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
-    siblings = tl.load(SIBLINGS + first)
-    if siblings > 0:
-        KEYS += kv_head * DIM
-        VALUES += kv_head * DIM
-        lane = tl.arange(0, BLOCK_Q)
-        valid = lane < siblings * GROUP
-        sibling = lane // GROUP
-        row = first + sibling
-        head = kv_head * GROUP + lane % GROUP
-        prompt_length = tl.load(PROMPT_LENGTHS + first)
-        written = tl.load(WRITTEN + first)  # siblings advance together
-        own_start = tl.cdiv(prompt_length, PAGE) * PAGE
+    split = tl.program_id(1)
+    lane = tl.arange(0, BLOCK_Q)
+    sibling = lane // GROUP
+    row = first_row + sibling
+    head = kv_head * GROUP + lane % GROUP
+    column = tl.arange(0, BLOCK_D)
+    prompt_length = tl.load(PROMPT_LENGTHS + first_row)
+    written = tl.load(WRITTEN + first_row)
+    rank = tl.load(RANKS + first_row)
+    is_sibling = tl.load(RANKS + row, mask=(row < rows) & (sibling < BLOCK_Q // GROUP), other=-1) == rank + sibling
 
-        writes = valid & (lane % GROUP == 0)
-        new_page = tl.load(PAGES + row * page_stride + (own_start + written) // PAGE, mask=valid, other=0)
-        new_slot = new_page * PAGE + written % PAGE
-        new_k = load_rows(K + kv_head * DIM, row, k_stride, writes, DIM, BLOCK_D)
-        new_v = load_rows(V + kv_head * DIM, row, v_stride, writes, DIM, BLOCK_D)
-        store_rows(KEYS, new_k, new_slot, KV_HEADS * DIM, writes, DIM, BLOCK_D)
-        store_rows(VALUES, new_v, new_slot, KV_HEADS * DIM, writes, DIM, BLOCK_D)
-        tl.debug_barrier()
+    own_keys = written
+    prompt_keys = prompt_length
+    prompt_pages = tl.cdiv(prompt_length, PAGE)
+    if WINDOW > 0:
+        own_keys = tl.minimum(own_keys, WINDOW - 1)
+        prompt_keys = tl.minimum(prompt_keys, WINDOW - 1 - own_keys)
+        prompt_pages = tl.minimum(prompt_pages, RING)
+    # The prompt and the row's own keys get splits in proportion to their lengths, and each at least one.
+    prompt_splits = tl.maximum(splits * prompt_keys // (prompt_keys + own_keys + 1), tl.minimum(prompt_keys, 1))
+    own_splits = splits - prompt_splits
+    is_own = split < own_splits
 
-        q = load_rows(Q + head[:, None] * DIM, row, q_stride, valid, DIM, BLOCK_D)
-        row_max = tl.full([BLOCK_Q], -1e30, tl.float32)
-        row_sum = tl.zeros([BLOCK_Q], tl.float32)
-        accumulator = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-        # One run of keys: the prompt's, then each sibling's own.
-        visible = prompt_length + siblings * (written + 1)
-        for offset in range(0, visible, BLOCK_K):
-            rank = offset + tl.arange(0, BLOCK_K)
-            key_valid = rank < visible
-            in_prompt = rank < prompt_length
-            after_prompt = tl.maximum(rank - prompt_length, 0)
-            owner = after_prompt // (written + 1)
-            own_index = after_prompt % (written + 1)
-            cell = tl.where(in_prompt, rank, own_start + own_index)
-            page = tl.load(PAGES + (first + owner) * page_stride + cell // PAGE, mask=key_valid, other=0)
-            k = load_rows(KEYS, page * PAGE + cell % PAGE, KV_HEADS * DIM, key_valid, DIM, BLOCK_D)
-            v = load_rows(VALUES, page * PAGE + cell % PAGE, KV_HEADS * DIM, key_valid, DIM, BLOCK_D)
-            if WINDOW > 0:
-                key_position = tl.where(in_prompt, rank, prompt_length + own_index)
-                key_valid &= prompt_length + written - key_position < WINDOW
-            seen = key_valid[None, :] & (in_prompt[None, :] | (owner[None, :] == sibling[:, None]))
-            scores, factor = scores_and_factor(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, SOFTCAP)
-            scores = tl.where(seen, scores, float("-inf"))
-            row_max, row_sum, accumulator = softmax_step(scores, factor, v, row_max, row_sum, accumulator, PRECISION)
-        out = accumulator / tl.where(valid, row_sum, 1.0)[:, None]
-        store_rows(OUT + head[:, None] * DIM, out, row, KV_HEADS * GROUP * DIM, valid, DIM, BLOCK_D)
+    if is_own | (rank % (BLOCK_Q // GROUP) == 0):
+        valid = tl.where(is_own, sibling == 0, is_sibling)
+        keys = tl.where(is_own, own_keys, prompt_keys)
+        last = tl.where(is_own, written, prompt_length)
+        span = tl.cdiv(tl.cdiv(keys, tl.where(is_own, own_splits, prompt_splits)), BLOCK_K) * BLOCK_K
+        start = last - keys + span * tl.where(is_own, split, split - own_splits)
+        end = tl.minimum(start + span, last)
+        part = (row * KV_HEADS * GROUP + head).to(tl.int64) * splits + split
+
+        if (start < end) | (split == 0):
+            PAGE_VALUES: tl.constexpr = 2 * KV_HEADS * PAGE * DIM
+            TO_VALUES: tl.constexpr = KV_HEADS * PAGE * DIM
+            CACHE += kv_head * PAGE * DIM
+            PAGES += first_row * page_stride + tl.where(is_own, prompt_pages, 0)
+            q = load_rows(Q + head[:, None] * DIM, row, q_stride, valid, DIM, BLOCK_D)
+            row_max = tl.full([BLOCK_Q], -1e30, tl.float32)
+            row_sum = tl.zeros([BLOCK_Q], tl.float32)
+            accumulator = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+            for offset in range(start, end, BLOCK_K):
+                index = offset + tl.arange(0, BLOCK_K)
+                cells = _keys_at(CACHE, PAGES, index, index < end, PAGE_VALUES, DIM, RING, PAGE)[:, None] + column
+                inside = (index < end)[:, None] & (column < DIM)[None, :]
+                k = tl.load(cells, mask=inside, other=0.0)
+                v = tl.load(cells + TO_VALUES, mask=inside, other=0.0)
+                scores, factor = scores_and_factor(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, SOFTCAP)
+                scores = tl.where((index < end)[None, :], scores, float("-inf"))
+                row_max, row_sum, accumulator = softmax_step(
+                    scores, factor, v, row_max, row_sum, accumulator, PRECISION
+                )
+
+            if split == 0:  # the new token, whose cell no program reads in this step
+                new_k = tl.load(K + first_row * k_stride + kv_head * DIM + column, mask=column < DIM, other=0.0)
+                new_v = tl.load(V + first_row * v_stride + kv_head * DIM + column, mask=column < DIM, other=0.0)
+                new_cell = _keys_at(CACHE, PAGES, written, True, PAGE_VALUES, DIM, RING, PAGE) + column
+                tl.store(new_cell, new_k, mask=column < DIM)
+                tl.store(new_cell + TO_VALUES, new_v, mask=column < DIM)
+                products = tl.sum(q.to(tl.float32) * new_k.to(tl.float32)[None, :], 1)
+                score, new_factor = scores_and_factor(products, scale, SOFTCAP)
+                new_max = tl.maximum(row_max, score * new_factor)
+                weight = tl.exp2(score * new_factor - new_max)
+                rescale = tl.exp2(row_max - new_max)
+                row_sum = row_sum * rescale + weight
+                accumulator = accumulator * rescale[:, None] + weight[:, None] * new_v.to(tl.float32)[None, :]
+                row_max = new_max
+
+            is_written = valid[:, None] & (column < DIM)[None, :]
+            tl.store(PARTS + part[:, None] * DIM + column, accumulator / row_sum[:, None], mask=is_written)
+            tl.store(LSE + part, row_max + tl.log2(row_sum), mask=valid)
+        else:
+            tl.store(LSE + part, float("-inf"), mask=valid)
+
+
+@triton.jit(do_not_specialize=["heads", "splits"])
+def _join_kernel(
+    PARTS, LSE, OUT, heads, splits,
+    DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """The mean of each head's parts, weighted by their shares of the softmax. An empty split wrote no output."""
+    await_inputs(EARLY)
+    head = tl.program_id(0).to(tl.int64) * BLOCK_H + tl.arange(0, BLOCK_H)
+    column = tl.arange(0, BLOCK_D)
+    largest = tl.full([BLOCK_H], -1e30, tl.float32)
+    weight_sum = tl.zeros([BLOCK_H], tl.float32)
+    total = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
+    for first in range(0, splits, BLOCK_S):
+        split = first + tl.arange(0, BLOCK_S)
+        part = head[:, None] * splits + split[None, :]
+        exists = (head < heads)[:, None] & (split < splits)[None, :]
+        lse = tl.load(LSE + part, mask=exists, other=float("-inf"))
+        inside = exists[:, :, None] & (column < DIM)[None, None, :]
+        parts = tl.load(PARTS + part[:, :, None] * DIM + column[None, None, :], mask=inside, other=0.0)
+        parts = tl.where((lse == float("-inf"))[:, :, None], 0.0, parts)
+        new_largest = tl.maximum(largest, tl.max(lse, 1))
+        weights = tl.exp2(lse - new_largest[:, None])
+        rescale = tl.exp2(largest - new_largest)
+        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+        total = total * rescale[:, None] + tl.sum(parts * weights[:, :, None], 1)
+        largest = new_largest
+    is_written = (head < heads)[:, None] & (column < DIM)[None, :]
+    out = total / tl.where(head < heads, weight_sum, 1.0)[:, None]
+    tl.store(OUT + head[:, None] * DIM + column[None, :], out, mask=is_written)
+
+
+class Launch(NamedTuple):
+    """How `_split_kernel` is laid over a card."""
+
+    keys: int  # a block
+    warps: int
+    stages: int
+    programs: int  # wanted for each multiprocessor
+
+
+# By the head's size, for 16-bit types, from a sweep on an H200. Keys are found through the page table, so it takes
+# five stages to have two blocks of them on the way.
+LAUNCHES = {64: Launch(32, 2, 5, 8), 128: Launch(64, 2, 5, 2), 256: Launch(32, 4, 5, 2)}
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+
+
+def _launch_for(q: Tensor) -> Launch:
+    block = tiles(q.shape[2], q.element_size())
+    if q.element_size() == 2 and block.dim in LAUNCHES:
+        return LAUNCHES[block.dim]
+    return Launch(block.keys, 4, 3, 4)
+
+
+def _splits(heads: int, launch: Launch, device: torch.device) -> int:
+    """Among how many programs to split the keys of each of so many key heads."""
+    return min(max(launch.programs * _multiprocessors(device) // heads, 2), MOST_SPLITS)
 
 
 def _decode_attention(
@@ -145,17 +271,23 @@ def _decode_attention(
     count, heads, dim = q.shape
     kv_heads = k.shape[1]
     group = heads // kv_heads
-    block = tiles(dim, q.element_size())
-    lanes = max(next_power_of_2(group * MAX_SIBLINGS), 16)
-    # A program walks its keys one block after another, so wide heads need the larger blocks that Hopper has room for.
-    is_roomy = (lanes, block.dim) == (16, 256) and q.element_size() == 2 and capability(q.device) == (9, 0)
-    keys, warps = (64, 8) if is_roomy else (block.keys, 4)
+    block_dim = tiles(dim, q.element_size()).dim
+    launch = _launch_for(q)
+    splits = _splits(count * kv_heads, launch, q.device)
+    parts = q.new_empty(count, heads, splits, dim, dtype=torch.float32)
+    lse = parts.new_empty(count, heads, splits)
+    _split_kernel[(count * kv_heads, splits)](
+        q, k, v, cache, parts, lse, rows.pages, rows.prompt_lengths, rows.written, rows.ranks,
+        count, rows.pages.stride(0), splits, q.stride(0), k.stride(0), v.stride(0), scale,
+        kv_heads, group, dim, window, ring_pages(window), softcap, dot_precision(q.dtype), PAGE,
+        block_dim, max(next_power_of_2(group), LANES), launch.keys,
+        num_warps=launch.warps, num_stages=launch.stages, **early_launch(q),
+    )  # fmt: skip
     out = q.new_empty(q.shape)
-    _decode_kernel[(count * kv_heads,)](
-        q, k, v, cache[0], cache[1], out, rows.pages, rows.prompt_lengths, rows.written, rows.siblings,
-        rows.pages.stride(0), q.stride(0), k.stride(0), v.stride(0), scale,
-        kv_heads, group, dim, window, softcap, dot_precision(q.dtype), PAGE, block.dim, lanes, keys,
-        num_warps=warps, num_stages=2,
+    block_heads = max(JOINED_VALUES // block_dim, 1)
+    _join_kernel[(ceil_div(count * heads, block_heads),)](
+        parts, lse, out, count * heads, splits, dim, block_heads, JOINED_SPLITS, block_dim,
+        num_warps=2, num_stages=1, **early_launch(q),
     )  # fmt: skip
     return out
 

@@ -34,6 +34,7 @@ class _Chunks(NamedTuple):
     cells: Tensor  # [tokens]: each token's cell
     counts: list[int]  # chunks at each depth
     parents: tuple[Tensor, ...]  # for each depth, the place of each chunk's predecessor in the depth before
+    forks: list[tuple[int, int]]  # for each trunk, the number of its chunks and the place of the last
 
 
 @lru_cache(maxsize=1)  # the layers of a forward share it
@@ -50,8 +51,10 @@ def _chunks(layout: TreeLayout) -> _Chunks:
         return depth, parent
 
     start = 0
+    forks = []
     for trunk, branches in layout.shapes:
         fork = add(start, trunk, depth=0, parent=0)
+        forks.append(fork)
         start += trunk
         for length in branches:
             add(start, length, *fork)
@@ -65,7 +68,7 @@ def _chunks(layout: TreeLayout) -> _Chunks:
     cells[tokens[filled]] = filled.nonzero()[:, 0]
     counts = [len(depth) for depth in by_depth]
     upload = layout.upload
-    return _Chunks(upload(tokens), upload(filled), upload(cells), counts, upload(parents).split(counts))
+    return _Chunks(upload(tokens), upload(filled), upload(cells), counts, upload(parents).split(counts), forks)
 
 
 class _ToChunks(Operation):
@@ -105,7 +108,9 @@ def l2_normalised(x: Tensor, scale: float) -> Tensor:
     return normalised
 
 
-def _scan(values: Tensor, reads: Tensor, writes: Tensor, decays: Tensor, chunks: _Chunks) -> tuple[Tensor, Tensor]:
+def _scan(
+    values: Tensor, reads: Tensor, writes: Tensor, decays: Tensor, chunks: _Chunks, final_states: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The state at the start of each chunk, and the values that the chunk adds once that state is subtracted."""
     heads, _, key_dim = reads.shape[1:]
     state = values.new_zeros(1, heads, key_dim, values.shape[-1], dtype=torch.float32)
@@ -117,14 +122,27 @@ def _scan(values: Tensor, reads: Tensor, writes: Tensor, decays: Tensor, chunks:
         states.append(state.to(values.dtype))
         new_values.append(value - read @ states[-1])
         state = torch.addcmul(write.mT @ new_values[-1], state, decay)
+        if final_states is not None:
+            for tree, (depth, place) in enumerate(chunks.forks):
+                if depth == len(states):
+                    final_states[tree] = state[place]
     return torch.cat(states), torch.cat(new_values)
 
 
-def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, layout: TreeLayout) -> Tensor:
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    layout: TreeLayout,
+    final_states: Tensor | None = None,
+) -> Tensor:
     """q, k, v and the output are [tokens, heads, dim]; `log_decay` and `beta` are fp32 [tokens, value heads].
 
     q and k are first normalised to length one, and q is scaled by dim ** -0.5. Matrix products run in the inputs'
-    precision; decays, the triangular inverse and the running state are fp32.
+    precision; decays, the triangular inverse and the running state are fp32. The state at the end of each trunk is
+    written into `final_states` [trees, value heads, key_dim, value_dim], if that is given.
     """
     dtype = v.dtype
     chunks = _chunks(layout)
@@ -147,7 +165,8 @@ def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: T
     inverse = _UnitLowerInverse.run((k @ k.mT) * (decay_between * beta), dtype)
     values = (inverse * beta.mT.to(dtype)) @ v
     reads = (inverse * (beta * decay_from_start).mT.to(dtype)) @ k
-    states, new_values = _scan(values, reads, k * decay_to_end.to(dtype), decay_from_start[:, :, -1:], chunks)
+    writes = k * decay_to_end.to(dtype)
+    states, new_values = _scan(values, reads, writes, decay_from_start[:, :, -1:], chunks, final_states)
 
     within_chunk = ((q @ k.mT) * decay_between.to(dtype)) @ new_values
     output = torch.addcmul(within_chunk, q @ states, decay_from_start.to(dtype))

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from rmkit_kernels.backend import Kernel, ceil_div, dot_precision, tl, triton
+from rmkit_kernels.backend import PTX, Kernel, ceil_div, dot_precision, tl, triton
 
 WEIGHTS_PER_PROGRAM = 4096
 FEW_ROWS = 64  # above this, dequantising once and calling cuBLAS is faster
 PROGRAMS = 256  # enough to fill a large card
-PTX = os.environ.get("TRITON_INTERPRET") != "1" and not torch.version.hip
 
 
 @dataclass(frozen=True)

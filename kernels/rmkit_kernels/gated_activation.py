@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rmkit_kernels.backend import Kernel, Operation, ceil_div, tl, triton
+from rmkit_kernels.backend import Kernel, Operation, await_inputs, ceil_div, early_launch, tl, triton
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 BLOCK = 2048
@@ -38,8 +38,11 @@ def cdf_and_density(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _gated_kernel(GATE_UP, Y, GRAD_GATE_UP, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr):
+def _gated_kernel(
+    GATE_UP, Y, GRAD_GATE_UP, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, EARLY: tl.constexpr
+):
     """Forward writes Y. Given GRAD_GATE_UP it is backward, and reads the output's gradient from Y."""
+    await_inputs(EARLY)
     program = tl.program_id(0).to(tl.int64)
     row = program // tl.cdiv(WIDTH, BLOCK)
     column = program % tl.cdiv(WIDTH, BLOCK) * BLOCK + tl.arange(0, BLOCK)
@@ -58,7 +61,8 @@ def _gated_kernel(GATE_UP, Y, GRAD_GATE_UP, WIDTH: tl.constexpr, BLOCK: tl.const
 
 def _launch(gate_up: Tensor, y: Tensor, grad_gate_up: Tensor | None, activation: Activation) -> None:
     rows, width = y.shape
-    _gated_kernel[(rows * ceil_div(width, BLOCK),)](gate_up, y, grad_gate_up, width, BLOCK, activation)
+    programs = rows * ceil_div(width, BLOCK)
+    _gated_kernel[(programs,)](gate_up, y, grad_gate_up, width, BLOCK, activation, **early_launch(y))
 
 
 class _GatedActivation(Operation):

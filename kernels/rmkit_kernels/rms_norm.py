@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rmkit_kernels.backend import Kernel, Operation, ceil_div, dense_tokens, next_power_of_2, tl, triton
+from rmkit_kernels.backend import (
+    Kernel,
+    Operation,
+    await_inputs,
+    ceil_div,
+    dense_tokens,
+    early_launch,
+    next_power_of_2,
+    tl,
+    triton,
+)
 
 TILE = 1024  # values per program: narrow rows, such as attention heads, are taken several at a time
 WEIGHT_GRAD_TILES = 16  # a program sums the weight's gradient over this many tiles
@@ -28,6 +38,14 @@ def add_rms_norm_reference(
     return total, (unit * (offset + weight.float())).to(x.dtype)
 
 
+def add_normed_rms_norm_reference(
+    x: Tensor, delta: Tensor, delta_weight: Tensor, weight: Tensor, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
+    """`add_rms_norm` of a `delta` that is first normalised itself. The fast form has no gradient."""
+    _, normed = add_rms_norm_reference(delta, None, delta_weight, eps, offset)
+    return add_rms_norm_reference(x, normed, weight, eps, offset)
+
+
 @triton.jit
 def _centre(x, inside, WIDTH: tl.constexpr, CENTRED: tl.constexpr):
     if CENTRED:
@@ -37,21 +55,28 @@ def _centre(x, inside, WIDTH: tl.constexpr, CENTRED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def _forward_kernel(
-    X, DELTA, WEIGHT, TOTAL, Y, INVERSE_RMS, rows, token_stride, eps, offset,
+    X, DELTA, DELTA_WEIGHT, WEIGHT, TOTAL, Y, INVERSE_RMS, rows, token_stride, eps, offset,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTRED: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < WIDTH)
     cell = row * WIDTH + column
     x = tl.load(X + row // HEADS * token_stride + row % HEADS * WIDTH + column, mask=inside, other=0.0)
+    weight = offset + tl.load(WEIGHT + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     if DELTA is not None:
-        x = (x.to(tl.float32) + tl.load(DELTA + cell, mask=inside, other=0.0).to(tl.float32)).to(x.dtype)
+        delta = tl.load(DELTA + cell, mask=inside, other=0.0).to(tl.float32)
+        if DELTA_WEIGHT is not None:
+            delta_weight = offset + tl.load(DELTA_WEIGHT + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+            unit = delta * tl.rsqrt(tl.sum(delta * delta, 1)[:, None] / WIDTH + eps)
+            delta = (unit * delta_weight).to(x.dtype).to(tl.float32)
+        x = (x.to(tl.float32) + delta).to(x.dtype)
         tl.store(TOTAL + cell, x, mask=inside)
     exact = _centre(x.to(tl.float32), inside, WIDTH, CENTRED)
     inverse_rms = tl.rsqrt(tl.sum(exact * exact, 1)[:, None] / WIDTH + eps)
     tl.store(INVERSE_RMS + row, inverse_rms, mask=row < rows)
-    weight = offset + tl.load(WEIGHT + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     tl.store(Y + cell, exact * inverse_rms * weight, mask=inside)
 
 
@@ -94,19 +119,33 @@ def _tiling(x: Tensor) -> dict[str, int]:
     }
 
 
+def _forward(
+    x: Tensor,
+    delta: Tensor | None,
+    delta_weight: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    offset: float,
+    centred: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tiling = _tiling(x)
+    rows = len(x) * tiling["HEADS"]
+    total = x if delta is None else x.new_empty(x.shape)
+    y = x.new_empty(x.shape)
+    inverse_rms = x.new_empty(rows, dtype=torch.float32)
+    _forward_kernel[(ceil_div(rows, tiling["ROWS"]),)](
+        x, delta, delta_weight, weight, total, y, inverse_rms, rows, x.stride(0), eps, offset,
+        CENTRED=centred, **tiling, **early_launch(x),
+    )  # fmt: skip
+    return total, y, inverse_rms
+
+
 class _AddRmsNorm(Operation):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, offset: float, centred: bool
     ) -> tuple[Tensor, Tensor]:
-        tiling = _tiling(x)
-        rows = len(x) * tiling["HEADS"]
-        total = x if delta is None else x.new_empty(x.shape)
-        y = x.new_empty(x.shape)
-        inverse_rms = x.new_empty(rows, dtype=torch.float32)
-        _forward_kernel[(ceil_div(rows, tiling["ROWS"]),)](
-            x, delta, weight, total, y, inverse_rms, rows, x.stride(0), eps, offset, CENTRED=centred, **tiling
-        )
+        total, y, inverse_rms = _forward(x, delta, None, weight, eps, offset, centred)
         ctx.save_for_backward(total, weight, inverse_rms)
         ctx.set_materialize_grads(False)
         ctx.has_delta = delta is not None
@@ -143,4 +182,12 @@ def _add_rms_norm(
     return _AddRmsNorm.run(dense_tokens(x), delta, weight, eps, offset, centred)
 
 
+def _add_normed_rms_norm(
+    x: Tensor, delta: Tensor, delta_weight: Tensor, weight: Tensor, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
+    total, y, _ = _forward(dense_tokens(x), delta.contiguous(), delta_weight, weight, eps, offset, centred=False)
+    return total, y
+
+
 add_rms_norm = Kernel(_add_rms_norm, add_rms_norm_reference)
+add_normed_rms_norm = Kernel(_add_normed_rms_norm, add_normed_rms_norm_reference)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rmkit_kernels.backend import Kernel, ceil_div, tl, triton
+from rmkit_kernels.backend import PTX, Kernel, await_inputs, ceil_div, early_launch, next_power_of_2, tl, triton
 
 BLOCK = 4096
 CPU_CHUNK = 2**18  # logits at a time, so that the hash's many passes stay in a CPU's cache
@@ -70,15 +70,25 @@ def _mix(x):
 
 
 @triton.jit
-def _sample_kernel(
+def _log(x, PTX: tl.constexpr):
+    """In one instruction, with an error of about 2e-7. `tl.log` takes some twenty."""
+    if PTX:
+        log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        log2 = tl.log2(x)
+    return log2 * 0.6931471805599453
+
+
+@triton.jit
+def _block_kernel(
     LOGITS, KEYS, POSITIONS, FLOOR, SCORE, TOKEN, LSE, inverse_temperature,
-    VOCAB: tl.constexpr, NOISE: tl.constexpr, BLOCK: tl.constexpr,
+    VOCAB: tl.constexpr, NOISE: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One block of one row's vocabulary: its best noisy score, that token, and its share of the log-sum-exp."""
+    await_inputs(EARLY)
     program = tl.program_id(0)
     row = program // tl.cdiv(VOCAB, BLOCK)
-    start = program % tl.cdiv(VOCAB, BLOCK) * BLOCK
-    column = start + tl.arange(0, BLOCK)
+    column = program % tl.cdiv(VOCAB, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     logits = tl.load(LOGITS + row.to(tl.int64) * VOCAB + column, mask=column < VOCAB, other=float("-inf"))
     logits = logits.to(tl.float32)
     scores = logits
@@ -88,15 +98,35 @@ def _sample_kernel(
         bits = _mix(_mix(column.to(tl.uint32) + inner) ^ outer) & 0x7FFFFFFF
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         # Rare tokens win on tiny uniforms, where 1 - u has lost its digits and the series has not.
-        exponential = tl.where(uniform < 0.004, uniform * (1 + uniform * (0.5 + uniform / 3)), -tl.log(1 - uniform))
-        scores = logits * inverse_temperature - tl.log(exponential)
+        series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))
+        exponential = tl.where(uniform < 0.05, series, -_log(1 - uniform, PTX))
+        scores = logits * inverse_temperature - _log(exponential, PTX)
     if FLOOR is not None:
         scores = tl.where(logits < tl.load(FLOOR + row), float("-inf"), scores)
-    score, best = tl.max(scores, 0, return_indices=True)
+    score = tl.max(scores)
     block_max = tl.maximum(tl.max(logits), -1e30)
     tl.store(SCORE + program, score)
-    tl.store(TOKEN + program, tl.minimum(start + best, VOCAB - 1))
+    tl.store(TOKEN + program, tl.min(tl.where(scores == score, column, VOCAB - 1)))
     tl.store(LSE + program, block_max + tl.log(tl.sum(tl.exp(logits - block_max))))
+
+
+@triton.jit
+def _row_kernel(
+    LOGITS, SCORE, TOKEN, LSE, DRAWN, LOGPS,
+    VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """The best of one row's blocks, and that token's log-probability."""
+    await_inputs(EARLY)
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.arange(0, BLOCK)
+    scores = tl.load(SCORE + row * BLOCKS + block, mask=block < BLOCKS, other=float("-inf"))
+    tokens = tl.load(TOKEN + row * BLOCKS + block, mask=block < BLOCKS, other=VOCAB - 1)
+    shares = tl.load(LSE + row * BLOCKS + block, mask=block < BLOCKS, other=float("-inf"))
+    token = tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB - 1))
+    largest = tl.max(shares)
+    lse = largest + tl.log(tl.sum(tl.exp(shares - largest)))
+    tl.store(DRAWN + row, token)
+    tl.store(LOGPS + row, tl.load(LOGITS + row * VOCAB + token).to(tl.float32) - lse)
 
 
 def _sample(
@@ -104,16 +134,22 @@ def _sample(
 ) -> tuple[Tensor, Tensor]:
     logits = logits.contiguous()
     rows, vocab = logits.shape
-    score = logits.new_empty(rows, ceil_div(vocab, BLOCK), dtype=torch.float32)
-    token = torch.empty_like(score, dtype=torch.int64)
+    blocks = ceil_div(vocab, BLOCK)
+    score = logits.new_empty(rows, blocks, dtype=torch.float32)
+    token = torch.empty_like(score, dtype=torch.int32)
     lse = torch.empty_like(score)
     inverse_temperature = 1 / temperature if temperature else 1.0
-    _sample_kernel[(score.numel(),)](
-        logits, keys, positions, floor, score, token, lse, inverse_temperature, vocab, temperature > 0, BLOCK,
-        num_warps=8,
+    _block_kernel[(rows * blocks,)](
+        logits, keys, positions, floor, score, token, lse, inverse_temperature, vocab, temperature > 0, BLOCK, PTX,
+        num_warps=4, **early_launch(logits),
     )  # fmt: skip
-    tokens = token.gather(1, score.argmax(1, keepdim=True))
-    return tokens[:, 0], logits.gather(1, tokens)[:, 0] - lse.logsumexp(1)
+    drawn = token.new_empty(rows, dtype=torch.int64)
+    logps = score.new_empty(rows)
+    _row_kernel[(rows,)](
+        logits, score, token, lse, drawn, logps, vocab, blocks, next_power_of_2(blocks),
+        num_warps=1, **early_launch(logits),
+    )  # fmt: skip
+    return drawn, logps
 
 
 sample = Kernel(_sample, sample_reference)

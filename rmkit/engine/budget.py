@@ -16,7 +16,7 @@ LARGEST_CPU_BATCH = 2048
 SMALLEST_ESTIMATE = 256
 SMALLEST_BATCH = 64
 MEMORY_SHARE = 0.6
-MEMORY_SHARE_BESIDE_CACHE = 0.4
+OVERSIZE = 1.25  # one example may pass the estimate by this factor before its activations are recomputed
 OPTIMIZER_BYTES = 12  # per trainable weight: its gradient and Adam's two moments, in fp32
 
 
@@ -50,17 +50,21 @@ class TokenBudget:
         self, settings: EngineSettings, hardware: Hardware, width: int, activations: float, trainable: int
     ) -> None:
         """`activations` is the number of values kept per token, and `trainable` the number of weights that train."""
+        spare_bytes = hardware.free_bytes() - OPTIMIZER_BYTES * trainable
+        fitting = int(MEMORY_SHARE * spare_bytes / (activations * hardware.dtype.itemsize))
+        # A power of two, so that the cut, and with it the rounding, rarely depends on what else is running.
+        estimate = _power_of_two_within(max(fitting, SMALLEST_ESTIMATE))
+        self._most_kept = 0 if settings.checkpointing else int(OVERSIZE * estimate)
         if settings.max_batch_tokens is not None:
             self.training = self.inference = settings.max_batch_tokens
             return
-        spare_bytes = hardware.free_bytes() - OPTIMIZER_BYTES * trainable
-        share = MEMORY_SHARE_BESIDE_CACHE if settings.samples else MEMORY_SHARE
-        fitting = int(share * spare_bytes / (activations * hardware.dtype.itemsize))
-        # A power of two, so that the cut, and with it the rounding, rarely depends on what else is running.
-        estimate = _power_of_two_within(max(fitting, SMALLEST_ESTIMATE))
         ceiling = _ceiling(hardware, width)
         self.training = settings.agreed(min(estimate, ceiling))
         self.inference = min(2 * self.training, ceiling) if hardware.is_gpu else self.training
+
+    def needs_checkpointing(self, tokens: int) -> bool:
+        """Whether a micro-batch this long recomputes its activations: if that was asked for, or they do not fit."""
+        return tokens > self._most_kept
 
     def halve(self) -> None:
         """Shrink after running out of memory, or give up if batches are already tiny."""
@@ -71,3 +75,4 @@ class TokenBudget:
             )
         self.training //= 2
         self.inference = self.training
+        self._most_kept = min(self._most_kept, self.training)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -26,6 +26,14 @@ class Attend(Protocol):
     ) -> Tensor: ...
 
 
+class Recurrence(NamedTuple):
+    """Where a hybrid's recurrent layers keep what they remember of each sample while it is decoded."""
+
+    memory: Mapping[int, Sequence[Tensor]]  # by layer; each tensor is [slots, ...]
+    slots: Tensor  # [samples]
+    trees: Tensor | None = None  # in a prefill, the tree that each sample goes on from
+
+
 @dataclass(frozen=True)
 class Row:
     """The tokens of one forward, and how they attend to each other."""
@@ -36,6 +44,7 @@ class Row:
     keep: Tensor | None = None  # the tokens whose final hidden states are wanted; None is all
     layout: TreeLayout | None = None  # None in a decoding step, where each token belongs to another sequence
     decoding: bool = False  # use the weights that `prepare_decoding` laid out
+    recurrence: Recurrence | None = None
 
 
 def row_of(

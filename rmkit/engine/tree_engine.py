@@ -51,11 +51,6 @@ class TreeEngine(Engine):
             raise Unsupported("its head is not one plain linear layer on the last token")
 
     @property
-    def can_decode(self) -> bool:
-        """Whether keys and values are all that the model needs to remember of earlier tokens."""
-        return set(getattr(self.config, "layer_types", None) or ()) <= ATTENTION_LAYERS
-
-    @property
     def head(self) -> Head:
         """The output layer, with the scaling and soft-capping that the config puts on its logits."""
         multiplier = getattr(self.config, "logit_scale", None) or 1.0
@@ -71,13 +66,29 @@ class TreeEngine(Engine):
     @abstractmethod
     def _run(self, row: Row) -> Tensor: ...
 
-    def prepare_decoding(self) -> None:
-        """Lay out the current weights for rows that are marked `decoding`."""
+    def recurrent_memory(self) -> dict[int, Sequence[Tensor]]:
+        """By recurrent layer, tensors shaped as what it remembers of one sample."""
+        return {}
+
+    def decoding_bytes(self, merged: bool) -> int:
+        """The memory that `prepare_decoding` takes."""
+        return 0
+
+    def prepare_decoding(self, merged: bool) -> None:
+        """Lay out the current weights for rows that are marked `decoding`, with LoRA `merged` into a copy or not.
+
+        Their addresses, and that choice, stay as they are until `release_decoding`.
+        """
+
+    def release_decoding(self) -> None:
+        """Give back the memory that `prepare_decoding` took."""
 
     def hidden(self, trees: Sequence[Tree], keep: NDArray[np.intp], noise: Noise | None = None) -> Tensor:
         """The final hidden states at the places `keep` of the trees' row."""
         self.check_ids(np.concatenate([part for tree in trees for part in (tree.trunk, *tree.branches)]))
         row = row_of(trees, keep, self.hardware.device, self.row_multiple)
+        if self.routing:
+            self.routing.count_row(trees, row.ids)
         row_noise = None
         if noise is not None:
             row_noise = torch.cat(list(noise))

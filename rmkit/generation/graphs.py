@@ -35,27 +35,35 @@ def _synchronises(step: Step) -> bool:
 
 
 class StepGraphs:
-    """Captured steps, by key. They hold the addresses of their tensors, so a new object is needed when those move."""
+    """Captured steps, by key. They hold the addresses of their tensors, so they must be cleared when those move."""
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._rehearsed: set[Hashable] = set()
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._graphs
 
+    def clear(self) -> None:
+        """Drop every graph, and with them their memory pool."""
+        self._graphs.clear()
+        self._pool = torch.cuda.graph_pool_handle()
+
     def replay(self, key: Hashable) -> None:
         """Queue a captured step."""
         self._graphs[key].replay()
 
     def capture(self, key: Hashable, step: Step) -> bool:
-        """Capture `step`, which also runs twice for real. False if it cannot be captured."""
+        """Capture `step`, which for a new key also runs twice for real. False if it cannot be captured."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with _CAPTURE_LOCK, torch.cuda.stream(self._stream):
-            step()  # compiles the kernels
-            capturable = not _synchronises(step)
-            if capturable:
+            if key not in self._rehearsed:
+                step()  # compiles the kernels
+                if not _synchronises(step):
+                    self._rehearsed.add(key)
+            if key in self._rehearsed:
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
@@ -64,4 +72,4 @@ class StepGraphs:
                     graph.capture_end()
                 self._graphs[key] = graph
         torch.cuda.current_stream().wait_stream(self._stream)
-        return capturable
+        return key in self._graphs

@@ -1,4 +1,4 @@
-"""The host's side of decoding: which rows are live, and which cache pages they hold."""
+"""The host's side of decoding: which rows are live, which wait, and which must make room."""
 
 from __future__ import annotations
 
@@ -11,163 +11,171 @@ from numpy.typing import NDArray
 from rmkit.console import Advance
 from rmkit.data.tree import Ids
 from rmkit.generation.base import Keys
-from rmkit.generation.decoder import Decoder, LiveRows
-from rmkit.generation.kv_cache import pages_for
+from rmkit.generation.cache import Counts, PageTable
+from rmkit.generation.decoder import Decoder, Drawn, LiveRows, Prefix
 from rmkit.generation.samples import Sample, Sampling
-from rmkit_kernels.decode_attention import MAX_SIBLINGS
 
-HEADROOM = 64  # a prompt is admitted only if there is room for this many new tokens in each of its rows
+HEADROOM = 64  # rows are admitted only if there is room for this many new tokens in each live row
+SHORTEST_PLANNED = 0.25  # of the length limit
+Rows = NDArray[np.int64]
 
 
 class Schedule:
     """One call to the generator. Row `prompt * samples + n` is that prompt's nth sample.
 
-    A row's page table lists its prompt's pages, which its siblings share, and then its own.
+    When the cache is full, the newest rows are evicted. They keep their tokens, and a prefill brings them back.
     """
 
-    def __init__(self, decoder: Decoder, prompts: Sequence[Ids], keys: Keys, sampling: Sampling) -> None:
+    def __init__(self, decoder: Decoder, prompts: Sequence[Ids], keys: Keys, sampling: Sampling, max_rows: int) -> None:
         self._decoder = decoder
-        self._cache = decoder.cache
+        self._max_rows = max_rows
         self._prompts = prompts
-        self._keys = keys
+        self._keys = keys.reshape(-1, 2)
         self._sampling = sampling
         self._samples = keys.shape[1]
+        self._prompt_lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+        self._most_written = sampling.max_new_tokens - 1  # the last token is never fed back
+        self._tables = [
+            PageTable(pool, self._prompt_lengths, self._samples, self._most_written) for pool in decoder.pools.values()
+        ]
 
-        self._prompt_lengths = np.repeat([len(prompt) for prompt in prompts], self._samples).astype(np.int32)
-        rows = len(self._prompt_lengths)
-        self._shared_pages = pages_for(self._prompt_lengths)
-        self._own_pages = np.zeros(rows, np.int32)
-        self._page_table = np.zeros((rows, self._shared_pages.max() + pages_for(sampling.max_new_tokens)), np.int32)
+        rows = len(self._keys)
         self._lengths = np.zeros(rows, np.int32)  # tokens drawn
+        self._is_done = np.zeros(rows, bool)
         self._tokens = np.zeros((rows, sampling.max_new_tokens), np.int32)
         self._logps = np.zeros((rows, sampling.max_new_tokens), np.float32)
+        self._waiting: deque[Rows] = deque(np.arange(rows).reshape(len(prompts), -1))  # those that share a prefill
+        self._live: Rows = np.zeros(0, np.int64)
 
-        self._waiting = deque(range(len(prompts)))  # prompts
-        self._live = np.zeros(0, np.int64)  # rows
+    @property
+    def most_rows(self) -> int:
+        """The most that can be live at once."""
+        return min(len(self._keys), max(self._max_rows, self._samples))
 
-    def run(self, advance: Advance | None) -> list[list[Sample]]:
-        """Decode until every row has stopped."""
-        self._decoder.begin()
-        cache_is_full = False
+    def _most_bytes(self, written: int) -> list[int]:
+        return [table.most_pages(self.most_rows, written) * table.pool.page_bytes for table in self._tables]
+
+    def most_bytes(self) -> int:
+        """What the cache would take if no row stopped."""
+        return sum(self._most_bytes(self._most_written))
+
+    def page_limits(self, cache_bytes: int) -> list[int]:
+        """Each pool's part of the memory, in proportion to what it holds at about the length at which that is full."""
+        reached = min(max(cache_bytes / self.most_bytes(), SHORTEST_PLANNED), 1)
+        needs = self._most_bytes(int(reached * self._most_written))
+        parts = [cache_bytes * need // sum(needs) for need in needs]
+        return [part // table.pool.page_bytes for part, table in zip(parts, self._tables, strict=True)]
+
+    def run(self, limits: Sequence[int], advance: Advance | None) -> list[list[Sample]]:
+        """Decode until every row has stopped, with at most `limits` pages of each pool, or what one row needs."""
+        for table, limit in zip(self._tables, limits, strict=True):
+            table.pool.begin(limit, table.most_pages(self.most_rows, self._most_written))
+        may_admit = True
         while self._waiting or len(self._live):
-            if not cache_is_full:
+            if may_admit:
                 self._admit()
-            if len(self._live) and not self._done().any():
-                remaining = self._sampling.max_new_tokens - int(self._lengths[self._live].max())
-                steps = min(self._decoder.stride, remaining)
-                if self._make_room(steps):
-                    cache_is_full = True
-                self._decode(steps)
-            finished_prompts = self._release(self._done())
-            if finished_prompts:
-                cache_is_full = False
+            if not self._is_done[self._live].any():
+                self._decode()
+            done = self._live[self._is_done[self._live]]
+            may_admit = bool(len(done))
+            if len(done):
+                self._remove(done)
                 if advance:
-                    advance(finished_prompts)
+                    siblings = self._is_done.reshape(-1, self._samples)[np.unique(done // self._samples)]
+                    advance(int(siblings.all(1).sum()))
         rows = Sample.rows(self._tokens, self._logps, self._lengths, self._sampling.stops)
         return [rows[first : first + self._samples] for first in range(0, len(rows), self._samples)]
 
+    def _with_headroom(self, rows: Rows) -> Counts:
+        return np.minimum(self._lengths[rows] + HEADROOM, self._most_written)
+
     def _admit(self) -> None:
-        """Prefill the waiting prompts that the batch and the cache have room for; if nothing is live, at least one."""
-        headroom = pages_for(min(HEADROOM, self._sampling.max_new_tokens))
-        promised = int(np.maximum(headroom - self._own_pages[self._live], 0).sum())
-        rows = len(self._live)
+        """Prefill the waiting rows that the batch and the cache have room for; if nothing is live, at least one."""
+        promised = [table.missing(self._live, self._with_headroom(self._live)) for table in self._tables]
+        count = len(self._live)
         admitted = []
+        prefixes = []
         while self._waiting:
-            cost = self._prompt_pages(self._waiting[0]) + headroom * self._samples
-            fits = rows + self._samples <= self._decoder.max_rows and promised + cost <= self._cache.available
-            if rows and not fits:
+            rows = self._waiting[0]
+            has_room = count + len(rows) <= self._max_rows and all(
+                pages + table.missing(rows, self._with_headroom(rows)) <= table.pool.available
+                for table, pages in zip(self._tables, promised, strict=True)
+            )
+            if count and not has_room:
                 break
-            promised += cost
-            rows += self._samples
+            count += len(rows)
             admitted.append(self._waiting.popleft())
+            prefixes.append(self._enter(rows))
         if admitted:
-            self._cache.reserve(promised)
-            self._prefill(admitted)
+            new_rows = np.concatenate(admitted)
+            tokens, logps = self._decoder.prefill(prefixes, self._sampling)
+            self._record(new_rows, Drawn(tokens[:, None], logps[:, None]))
+            self._live = np.concatenate([self._live, new_rows])
 
-    def _prompt_pages(self, prompt: int) -> int:
-        return int(self._shared_pages[prompt * self._samples])
+    def _enter(self, rows: Rows) -> Prefix:
+        """Give rows that share a prefill their pages."""
+        prompt = int(rows[0]) // self._samples
+        prompt_is_cached = self._tables[0].holds_prompt(prompt)
+        for table in self._tables:
+            table.enter(rows)
+            table.extend(rows, self._with_headroom(rows))
+        drawn = self._tokens[rows[0], : self._lengths[rows[0]]]
+        return Prefix(self._prompts[prompt], drawn, prompt_is_cached, self._pages(rows), self._keys[rows])
 
-    def _prefill(self, admitted: list[int]) -> None:
-        new_rows = (np.array(admitted)[:, None] * self._samples + np.arange(self._samples)).ravel()
-        self._page_table[new_rows] = 0
-        self._own_pages[new_rows] = 0
-        pages = [self._cache.take(self._prompt_pages(prompt)) for prompt in admitted]
-        for prompt, shared in zip(admitted, pages, strict=True):
-            self._page_table[prompt * self._samples : (prompt + 1) * self._samples, : len(shared)] = shared
+    def _pages(self, rows: Rows) -> dict[int, NDArray[np.int32]]:
+        return {table.pool.window: table.pages[rows] for table in self._tables}
 
-        prompts = [self._prompts[prompt] for prompt in admitted]
-        drawn = self._decoder.prefill(prompts, pages, self._keys[admitted], self._sampling)
-        self._tokens[new_rows, 0] = drawn.tokens
-        self._logps[new_rows, 0] = drawn.logps
-        self._lengths[new_rows] = 1
-        self._live = np.concatenate([self._live, new_rows])
+    def _remove(self, rows: Rows) -> None:
+        self._live = self._live[~np.isin(self._live, rows)]
+        for table in self._tables:
+            table.leave(rows)
 
-    def _done(self) -> NDArray[np.bool_]:
-        """Which live rows have reached the length limit, or drew a stop token in the last stride."""
-        lengths = self._lengths[self._live]
-        last_stride = np.maximum(lengths[:, None] - 1 - np.arange(self._decoder.stride), 0)
-        stopped = np.isin(self._tokens[self._live[:, None], last_stride], self._sampling.stops).any(1)
-        return stopped | (lengths >= self._sampling.max_new_tokens)
-
-    def _release(self, leaving: NDArray[np.bool_]) -> int:
-        """Free these live rows' pages, and those of prompts with no row left. Returns the number of such prompts."""
-        if not leaving.any():
-            return 0
-        gone = self._live[leaving]
-        self._live = self._live[~leaving]
-        columns = np.arange(self._page_table.shape[1])
-        self._cache.give_back(self._page_table[gone][columns >= self._shared_pages[gone, None]])
-
-        finished_prompts = np.setdiff1d(gone // self._samples, self._live // self._samples)
-        first_rows = finished_prompts * self._samples
-        self._cache.give_back(self._page_table[first_rows][columns < self._shared_pages[first_rows, None]])
-        return len(finished_prompts)
-
-    def _make_room(self, steps: int) -> bool:
-        """Give each row pages for the stride, and say whether that took an eviction.
-
-        If the cache is full, the newest prompts go back to waiting. Their keys make them draw the same text later.
-        """
-        evicted = False
+    def _make_room(self, steps: int) -> None:
+        """Give each row pages for the stride, evicting the newest rows while the cache is full."""
         while True:
-            needed = pages_for(self._lengths[self._live] - 1 + steps)
-            missing = np.maximum(needed - self._own_pages[self._live], 0)
-            newest_prompt = int(self._live[-1] // self._samples)
-            is_newest = self._live // self._samples == newest_prompt
-            if missing.sum() <= self._cache.available or is_newest.all():
+            written = self._lengths[self._live] - 1 + steps
+            missing = [(table.missing(self._live, written), table.pool.available) for table in self._tables]
+            if len(self._live) == 1 or all(pages <= available for pages, available in missing):
                 break
-            self._waiting.appendleft(newest_prompt)
-            self._release(is_newest)
-            evicted = True
-        self._cache.reserve(int(missing.sum()))
-        for given in range(int(missing.max())):
-            rows = self._live[missing > given]
-            self._page_table[rows, self._shared_pages[rows] + self._own_pages[rows]] = self._cache.take(len(rows))
-            self._own_pages[rows] += 1
-        return evicted
+            self._waiting.appendleft(self._live[-1:])
+            self._remove(self._live[-1:])
+        for table in self._tables:
+            table.extend(self._live, written)
 
-    def _siblings(self) -> NDArray[np.int32]:
-        """Group each prompt's live rows, a few at a time: a group's first row holds its size, and the others 0."""
-        prompts, samples = np.divmod(self._live, self._samples)
-        groups = prompts * self._samples + samples // MAX_SIBLINGS
-        firsts = np.flatnonzero(np.diff(groups, prepend=-1))
-        siblings = np.zeros(len(self._live), np.int32)
-        siblings[firsts] = np.diff(firsts, append=len(self._live))
-        return siblings
+    def _ranks(self) -> Counts:
+        """See `DecodeRows`."""
+        is_first = np.diff(self._live // self._samples, prepend=-1) != 0
+        is_first |= np.diff(self._lengths[self._live], prepend=-1) != 0
+        places = np.arange(len(self._live), dtype=np.int32)
+        return places - np.maximum.accumulate(places * is_first)
 
-    def _decode(self, steps: int) -> None:
+    def _decode(self) -> None:
+        lengths = self._lengths[self._live]
+        steps = min(self._decoder.stride(int(lengths.min())), self._sampling.max_new_tokens - int(lengths.max()))
+        self._make_room(steps)
         live = self._live
-        lengths = self._lengths[live]
+        written = self._lengths[live] - 1
         rows = LiveRows(
-            pages=self._page_table[live],
-            prompt_lengths=self._prompt_lengths[live],
-            written=lengths - 1,
-            siblings=self._siblings(),
-            keys=self._keys.reshape(-1, 2)[live],
-            tokens=self._tokens[live, lengths - 1],
+            pages=self._pages(live),
+            prompt_lengths=self._prompt_lengths[live // self._samples],
+            written=written,
+            ranks=self._ranks(),
+            keys=self._keys[live],
+            tokens=self._tokens[live, written],
         )
-        drawn = self._decoder.advance(rows, steps, self._sampling)
-        cells = (live[:, None], lengths[:, None] + np.arange(steps))
+        self._record(live, self._decoder.advance(rows, steps, self._sampling))
+
+    def _record(self, rows: Rows, drawn: Drawn) -> None:
+        """Append [rows, steps] to these rows, and mark those that have stopped or reached the length limit."""
+        steps = drawn.tokens.shape[1]
+        cells = (rows[:, None], self._lengths[rows, None] + np.arange(steps))
         self._tokens[cells] = drawn.tokens
         self._logps[cells] = drawn.logps
-        self._lengths[live] += steps
+        self._lengths[rows] += steps
+        is_at_limit = self._lengths[rows] >= self._sampling.max_new_tokens
+        self._is_done[rows] = is_at_limit | np.isin(drawn.tokens, self._sampling.stops).any(1)
+        stop_strings = self._sampling.stop_strings
+        if stop_strings is not None:
+            for row in rows[~self._is_done[rows]]:
+                length = int(self._lengths[row])
+                self._is_done[row] = stop_strings.end(self._tokens[row, :length], length - steps) is not None

@@ -296,3 +296,23 @@ def test_new_shapes_compile_nothing(tmp_path, monkeypatch, in_4bit):
     for count, length in ((1, 1), (8, 16), (17, 33), (70, 200)):
         work(count, length)
     assert compiled == []
+
+
+def test_an_example_too_long_for_memory_recomputes_its_activations(monkeypatch):
+    model = with_lora(build())
+    short, long = forest(shapes=[(9, (4, 8))]), forest(shapes=[(9, (200, 200))])
+
+    def saved_values(engine, trees):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            logps = engine.logps(trees).sum(1)
+        return sum(sizes), gradient(model, logps)
+
+    roomy = FusedEngine(model, CPU)
+    want_short, want_long = saved_values(roomy, short), saved_values(roomy, long)
+    monkeypatch.setattr(Hardware, "free_bytes", lambda _: 0)
+    cramped = FusedEngine(model, CPU)
+    assert saved_values(cramped, short)[0] == want_short[0]
+    values, grads = saved_values(cramped, long)
+    assert values < want_long[0] / 2
+    torch.testing.assert_close(grads, want_long[1])

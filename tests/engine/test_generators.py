@@ -59,14 +59,93 @@ def test_samples_depend_on_their_keys_alone_and_follow_the_weights(hardware, lor
     assert texts(groups) == texts(stock.generate(prompts, keys, sampling)) != before
     assert len({tuple(ids) for ids in texts(groups)[0]}) == 6
 
-    cramped = BuiltinGenerator(engine, max_cache_pages=60)  # prompts wait, and some are evicted halfway
+    cramped = BuiltinGenerator(engine, generator.decoder.cache_bytes // 3)  # prompts wait for room
     assert texts(cramped.generate(prompts[::-1], keys[::-1], sampling))[::-1] == texts(groups)
-    assert cramped.decoder.cache.size < generator.decoder.cache.size
+    assert cramped.decoder.cache_bytes <= generator.decoder.cache_bytes // 3
 
     with engine.forward("reward"):
         trained = engine.logps([Tree.of(prompts[0], [sample.ids for sample in groups[0]])]).cpu().numpy()
     for sample, logps in zip(groups[0], trained, strict=True):
         np.testing.assert_allclose(sample.logps, logps[: len(sample.ids)], atol=1e-4)
+
+
+HYBRID = {"linear_num_key_heads": 1, "linear_value_head_dim": 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "name", "changes"),
+    [
+        ("llama", "fused", {}),
+        ("gemma3_text", "fused", {"sliding_window": 32}),
+        ("gemma3_text", "packed", {"sliding_window": 17}),
+        ("qwen3_5_text", "fused", HYBRID),
+    ],
+)
+def test_evicted_rows_go_on_from_where_they_were(hardware, monkeypatch, kind, name, changes):
+    """Prompts and answers lie on both sides of the window and of the convolution's length."""
+    model = with_lora(build(kind, **changes).to(hardware.device))
+    prompts, keys = prompts_and_keys(5, 3)
+    sampling = Sampling(110, (1, 2), 0.9)
+    engine = choose_engine(model, hardware, name)
+    roomy = BuiltinGenerator(engine)
+    groups = roomy.generate(prompts, keys, sampling)
+    for prompt, group in zip(prompts, groups, strict=True):
+        for sample in group:
+            ids = torch.tensor([*prompt, *sample.ids], device=hardware.device)
+            logps = model(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])[len(prompt) - 1 :, 0]
+            np.testing.assert_allclose(sample.logps, logps.detach().cpu(), atol=3e-4)
+
+    monkeypatch.setattr("rmkit.generation.schedule.HEADROOM", 4)
+    cramped = BuiltinGenerator(engine, roomy.decoder.cache_bytes // 4)
+    prefill = cramped.decoder.prefill
+    resumed = []
+
+    def watched(prefixes, sampling):
+        resumed.extend(len(prefix.drawn) for prefix in prefixes if len(prefix.drawn))
+        return prefill(prefixes, sampling)
+
+    monkeypatch.setattr(cramped.decoder, "prefill", watched)
+    finished = []
+    assert texts(cramped.generate(prompts, keys, sampling, finished.append)) == texts(groups)
+    assert resumed
+    assert sum(finished) == len(prompts)
+    if not hardware.is_gpu:  # there, no row is computed beyond its end
+        assert cramped.decoder.row_steps + len(resumed) == roomy.decoder.row_steps
+
+
+def test_windowed_layers_keep_only_their_window():
+    generator = BuiltinGenerator(choose_engine(build("gemma3_text"), CPU))
+    generator.generate(*prompts_and_keys(1, 2), Sampling(80, ()))
+    assert {window: pool.size for window, pool in generator.decoder.pools.items()} == {5: 1 + 2, 0: 1 + 2 * 5 + 1}
+
+
+@pytest.mark.slow
+def test_a_large_cache_is_given_back_and_a_failure_takes_less(hardware, monkeypatch):
+    engine = choose_engine(with_lora(build().to(hardware.device)), hardware, "fused")
+    arguments = (*prompts_and_keys(7, 4), Sampling(100, (), 0.9))
+    generator = BuiltinGenerator(engine)
+    want = texts(generator.generate(*arguments))
+    needed = generator.decoder.cache_bytes
+    assert needed
+
+    engine.release_decoding()
+    monkeypatch.setattr(Hardware, "free_bytes", lambda _: 3 * needed)
+    monkeypatch.setattr(BuiltinGenerator, "_prefill_bytes", lambda *_: 0)
+    generator = BuiltinGenerator(engine)
+    failures = [torch.OutOfMemoryError()]
+    advance = generator.decoder.advance
+
+    def failing_once(live, *others):
+        if failures and live.written.max() > 50:
+            raise failures.pop()
+        return advance(live, *others)
+
+    monkeypatch.setattr(generator.decoder, "advance", failing_once)
+    for _ in range(2):
+        assert texts(generator.generate(*arguments)) == want
+        assert generator.decoder.cache_bytes == 0
+    assert not failures
 
 
 def test_finished_rows_stop_costing():
@@ -77,7 +156,7 @@ def test_finished_rows_stop_costing():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "name"), [case for case in CASES if case[1] != "stock" and case[0] != "qwen3_5_text"])
+@pytest.mark.parametrize(("kind", "name"), [case for case in CASES if case[1] != "stock"])
 def test_every_packed_and_fused_model_decodes_in_cuda_graphs(kind, name):
     model = build(kind).to("cuda", torch.bfloat16)
     generator = generator_for(choose_engine(model, Hardware.choose("cuda", "bf16"), name))

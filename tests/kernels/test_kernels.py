@@ -8,14 +8,15 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rmkit_kernels import logprobs
 from rmkit_kernels.backend import Kernel
-from rmkit_kernels.decode_attention import PAGE, DecodeRows, decode_attention
+from rmkit_kernels.decode_attention import PAGE, DecodeRows, decode_attention, ring_pages
+from rmkit_kernels.delta_step import DeltaMemory, DeltaNet, delta_step
 from rmkit_kernels.experts import sum_rows
 from rmkit_kernels.four_bit import FourBit, dequantise, four_bit_linear
 from rmkit_kernels.gated_activation import gated_activation
 from rmkit_kernels.lora import ExactProducts, lora_linear, lora_linear_reference
 from rmkit_kernels.lora_mlp import Adapted, lora_mlp
-from rmkit_kernels.rms_norm import add_rms_norm
-from rmkit_kernels.rope import rope, rotation
+from rmkit_kernels.rms_norm import add_normed_rms_norm, add_rms_norm
+from rmkit_kernels.rope import norm_and_rope, rope, rotation
 from rmkit_kernels.sampling import cutoff, sample
 from rmkit_kernels.trained_linear import joined_copy, trained_linear
 from rmkit_kernels.tree_attention import tree_attention
@@ -243,18 +244,88 @@ def test_tree_reference_is_causal_attention_on_each_path(monkeypatch, queries):
     assert layout.positions[path].tolist() == list(range(7))
 
 
+def paged(histories, window, dim, like):
+    """A cache that holds each (prompt, answers) of keys and values [tokens, 2, kv_heads, dim], and its rows."""
+    ring = ring_pages(window) or 99
+    free = np.random.default_rng(0).permutation(np.arange(1, 90)).tolist()
+    cache = like.new_full((90, 2, like.shape[1], PAGE, dim), torch.nan)
+
+    def store(tokens, extra=0):
+        pages = [free.pop() for _ in range(min(-(-(len(tokens) + extra) // PAGE), ring))]
+        for index, token in enumerate(tokens):
+            cache[pages[index // PAGE % ring], :, :, index % PAGE] = token
+        return pages
+
+    columns = []
+    for prompt, answers in histories:
+        shared = store(prompt)
+        for rank, answer in enumerate(answers):
+            pages = shared + store(answer, extra=1)
+            columns.append((pages + [0] * (32 - len(pages)), len(prompt), len(answer), rank))
+    return cache, DecodeRows(
+        *(torch.tensor(x, dtype=torch.int32, device=like.device) for x in zip(*columns, strict=True))
+    )
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("dim", "window", "softcap"), [(64, 0, 0.0), (24, 20, 1.5), (256, 80, 0.0)])
-def test_decode_attention(draw, dim, window, softcap):
-    pages = [[3, 1, 4, 15, 9, 2, 6], [3, 1, 4, 15, 9, 5, 8], [7, 10, 0, 0, 0, 0, 0], [0] * 7]
-    columns = (pages, [70, 70, 16, 0], [17, 17, 0, 0], [2, 0, 1, 1])
-    rows = DecodeRows(*(torch.tensor(x, dtype=torch.int32, device=draw.device) for x in columns))
-    cache, qkv = draw(2, 16 * PAGE, 2, dim), draw(4, 10, dim)
-    exact = cache.float().clone()
-    got = decode_attention.fast(*qkv.split([6, 2, 2], 1), cache, rows, 0.2, window, softcap)
-    want = decode_attention.reference(*qkv.float().split([6, 2, 2], 1), exact, rows, 0.2, window, softcap)
-    assert_close(got, want, draw.dtype)
-    assert torch.equal(cache.float(), exact)
+@pytest.mark.parametrize(
+    ("dim", "group", "window", "softcap", "splits"),
+    [(64, 3, 0, 0.0, 2), (24, 8, 20, 1.5, 2), (256, 4, 80, 0.0, 3), (16, 1, 0, 0.0, 10)],
+)
+def test_decode_attention(draw, monkeypatch, dim, group, window, softcap, splits):
+    """Against plain attention over each row's whole history, on both sides of pages, blocks, splits and the window."""
+    monkeypatch.setattr("rmkit_kernels.decode_attention._splits", lambda *_: splits)
+    heads = 2 if dim == 64 else 1
+    shapes = [(70, 17, 3), (16, 0, 1), (3, 79, 1), (129, 80, 1), (1, 193, 1)]  # prompt, answer, siblings
+    histories = [(draw(p, 2, heads, dim), [draw(n, 2, heads, dim) for _ in range(rows)]) for p, n, rows in shapes]
+    q, k, v = draw(7, (group + 2) * heads, dim).split([group * heads, heads, heads], 1)
+    want = []
+    for row, path in enumerate(torch.cat([prompt, answer]) for prompt, answers in histories for answer in answers):
+        path = torch.cat([path, torch.stack([k[row], v[row]])[None]])[-window:]
+        keys, values = path.float().repeat_interleave(group, 2).unbind(1)
+        scores = torch.einsum("hd,thd->ht", q[row].float(), keys) * 0.2
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        want.append(torch.einsum("ht,thd->hd", scores.softmax(1), values))
+
+    caches = []
+    for function in (decode_attention.fast, decode_attention.reference):
+        cache, rows = paged(histories, window, dim, k)
+        assert_close(function(q, k, v, cache, rows, 0.2, window, softcap), torch.stack(want), draw.dtype)
+        caches.append(cache)
+    torch.testing.assert_close(*caches, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dim", "rotated"), [(24, 24), (64, 16)])
+def test_norm_and_rope(draw, dim, rotated):
+    projected = draw(5, 14, dim)
+    q, k = projected[:, :12:2], projected[:, 12:]  # as in Qwen3.5, where a gate follows each query
+    angles = rotation(torch.tensor([0, 1, 2, 70, 9000], device=draw.device), draw(rotated // 2))
+    q_weight, k_weight = draw(dim), draw(dim)
+    got = norm_and_rope.fast(q, k, q_weight, k_weight, 1e-5, 1.0, *angles)
+    want = norm_and_rope.reference(q.float(), k.float(), q_weight, k_weight, 1e-5, 1.0, *angles)
+    for ours, theirs in zip(got, want, strict=True):
+        assert_close(ours, theirs, draw.dtype)
+
+
+def test_a_norm_before_the_addition(draw):
+    inputs = [draw(7, 200), draw(7, 200), draw(200), draw(200)]
+    want = add_normed_rms_norm.reference(*(x.float() for x in inputs), 1e-5, 1.0)
+    for ours, theirs in zip(add_normed_rms_norm.fast(*inputs, 1e-5, 1.0), want, strict=True):
+        assert_close(ours, theirs, draw.dtype)
+
+
+@pytest.mark.parametrize(("key_heads", "heads", "key_dim", "value_dim"), [(2, 4, 12, 24), (1, 1, 128, 128)])
+def test_delta_step(draw, key_heads, heads, key_dim, value_dim):
+    channels = 2 * key_heads * key_dim + heads * value_dim
+    x = draw(3, channels + heads * (value_dim + 2))
+    net = DeltaNet(draw(channels, 4), draw(heads), draw(heads), draw(value_dim), 1e-6)
+    memory = DeltaMemory(draw(5, 4, channels), draw(5, heads, key_dim, value_dim).float())
+    exact = DeltaMemory(*(part.float().clone() for part in memory))
+    slots, positions = torch.tensor([[4, 1, 2], [1, 6, 99]], dtype=torch.int32, device=draw.device)
+    got = delta_step.fast(x, net, memory, slots.clone(), positions.clone())
+    assert_close(got, delta_step.reference(x.float(), net, exact, slots, positions), draw.dtype)
+    assert torch.equal(memory.inputs.float(), exact.inputs)
+    assert_close(memory.states, exact.states, draw.dtype)
 
 
 def row_keys(rows, device):

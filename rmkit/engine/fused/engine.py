@@ -22,7 +22,6 @@ from rmkit.hardware import Hardware
 from rmkit.models.internals import Network
 
 GPU_ROW_MULTIPLE = 128  # cuBLAS plans afresh for each shape that it has not seen, so rows come in few lengths
-MERGE_SHARE = 0.25  # of the free memory, for a copy of the layers with LoRA merged in
 
 
 def row_multiple(hardware: Hardware) -> int:
@@ -43,7 +42,8 @@ class FusedEngine(TreeEngine):
         require_packable(self, family.layer_types)
         self.activation_factor = family.activation_factor
         self.row_multiple = row_multiple(hardware)
-        self._stack = LayerStack(family, settings.checkpointing)
+        self._family = family
+        self._stack = LayerStack(family)
         self.has_fp8 = settings.fp8 and self._stack.has_fp8
         self._decoding_linears: LayerLinears = []
         self._reference_is_base = False
@@ -56,18 +56,30 @@ class FusedEngine(TreeEngine):
             else:
                 super().remember_reference(copy=copy)
 
-    def prepare_decoding(self) -> None:
+    def recurrent_memory(self) -> dict[int, Sequence[Tensor]]:
+        return self._family.recurrent_memory()
+
+    def decoding_bytes(self, merged: bool) -> int:
+        return sum(projection.decoding_bytes(merged) for projection in self._stack.projections.values())
+
+    def prepare_decoding(self, merged: bool) -> None:
         with self._lock, torch.no_grad():
-            is_first = not self._decoding_linears
-            may_merge = is_first and self._stack.size_in_bytes() < MERGE_SHARE * self.hardware.free_bytes()
-            self._decoding_linears = self._stack.linears_for_decoding(may_merge)
+            self._decoding_linears = self._stack.linears_for_decoding(merged)
+
+    def release_decoding(self) -> None:
+        with self._lock:
+            self._decoding_linears = []
+            for projection in self._stack.projections.values():
+                projection.release_decoding()
 
     def _run(self, row: Row) -> Tensor:
         with torch.autocast(row.ids.device.type, enabled=False):
             if row.decoding:
                 return self._stack.run(row, self._decoding_linears)
             without_lora = self._reference_in_place and self._reference_is_base
-            return self._stack.run(row, self._stack.linears(with_lora=not without_lora, in_fp8=self._in_fp8))
+            linears = self._stack.linears(with_lora=not without_lora, in_fp8=self._in_fp8)
+            checkpointing = torch.is_grad_enabled() and self._budget.needs_checkpointing(len(row.ids))
+            return self._stack.run(row, linears, checkpointing)
 
 
 class FusedEncoderEngine(EncoderEngine):
@@ -82,7 +94,7 @@ class FusedEncoderEngine(EncoderEngine):
             raise Unsupported("its attention is not causal")
         self.activation_factor = family.activation_factor
         self._family = family
-        self._stack = LayerStack(family, settings.checkpointing)
+        self._stack = LayerStack(family)
         self.has_fp8 = settings.fp8 and self._stack.has_fp8
 
     def _classify(self, responses: Sequence[Response]) -> Classified:
@@ -92,6 +104,8 @@ class FusedEncoderEngine(EncoderEngine):
         trees = [Tree(path, []) for path in paths]
         row = row_of(trees, None, self.hardware.device, row_multiple(self.hardware), causal=False)
         with torch.autocast(row.ids.device.type, enabled=False):
-            hidden = self._stack.run(row, self._stack.linears(in_fp8=self._in_fp8))[: sum(lengths)]
+            linears = self._stack.linears(in_fp8=self._in_fp8)
+            checkpointing = torch.is_grad_enabled() and self._budget.needs_checkpointing(len(row.ids))
+            hidden = self._stack.run(row, linears, checkpointing)[: sum(lengths)]
         with self.own_layers():
             return Classified(self._family.classify(hidden, lengths), hidden)

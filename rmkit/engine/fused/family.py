@@ -36,6 +36,7 @@ class Stream(NamedTuple):
 
     residual: Tensor
     pending: Tensor | None = None
+    pending_norm: Tensor | None = None  # only in decoding: the weight of a norm that `pending` has yet to pass
 
     def total(self) -> Tensor:
         """With the addition made now."""
@@ -96,6 +97,10 @@ class Family(ABC):
     @abstractmethod
     def final_norm(self, stream: Stream) -> Tensor:
         """The final hidden states."""
+
+    def recurrent_memory(self) -> dict[int, Sequence[Tensor]]:
+        """By recurrent layer, tensors shaped as what it remembers of one sample."""
+        return {}
 
     def rotations(self, positions: Tensor) -> list[Rotation]:
         """Each layer's rotary cosines and sines, computed once for each set of frequencies."""

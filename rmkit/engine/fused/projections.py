@@ -171,15 +171,28 @@ class Projection:
             b_blocks.append(F.pad(scaled.to(self._dtype), (sum(ranks[:part]), sum(ranks[part + 1 :]))))
         return torch.cat(a_blocks, 1), torch.cat(b_blocks, 1)
 
-    def linears_for_decoding(self, may_merge: bool) -> list[FusedLinear]:
-        """The current weights, at addresses that never change, as CUDA graphs need.
+    def _can_merge(self) -> bool:
+        return bool(self.loras) and not self._quantised
 
-        With `may_merge` at the first call, LoRA is merged into a copy of the weights. That copy is rebuilt from the
+    def decoding_bytes(self, merged: bool) -> int:
+        """The size of the copy that `linears_for_decoding` makes."""
+        if self._frozen and not (merged and self._can_merge()):
+            return 0
+        return sum(linear.weight.numel() for parts in self._linears for linear in parts) * self._dtype.itemsize
+
+    def release_decoding(self) -> None:
+        """Forget what `linears_for_decoding` made."""
+        self._for_decoding = []
+
+    def linears_for_decoding(self, merged: bool) -> list[FusedLinear]:
+        """The current weights, at addresses that do not change until they are released, as CUDA graphs need.
+
+        With `merged` at the first call, LoRA is merged into a copy of the weights. That copy is rebuilt from the
         untouched base each time, since merging and unmerging in place would drift.
         """
         current = self.linears()
         if not self._for_decoding:
-            self._merges = may_merge and not self._quantised and current[0].lora_a is not None
+            self._merges = merged and self._can_merge()
             self._for_decoding = [self._allocate(linear) for linear in current]
         for kept, linear in zip(self._for_decoding, current, strict=True):
             if self._merges:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -33,9 +32,8 @@ def family_of(engine: Engine) -> Family:
 class LayerStack:
     """A model's layers, with their projections joined."""
 
-    def __init__(self, family: Family, checkpointing: bool) -> None:
+    def __init__(self, family: Family) -> None:
         self._family = family
-        self._checkpointing = checkpointing
         self._modules = list(family.backbone.layers)
         parts: dict[str, dict[int, list[nn.Module]]] = defaultdict(dict)
         for index, module in enumerate(self._modules):
@@ -53,18 +51,13 @@ class LayerStack:
         """Whether any of the projections can run in fp8."""
         return any(projection.has_fp8 for projection in self.projections.values())
 
-    def size_in_bytes(self) -> int:
-        """What a copy of the layers' weights would take."""
-        weights = sum(weight.numel() for module in self._modules for weight in module.parameters())
-        return weights * self._family.dtype.itemsize
-
     def linears(self, with_lora: bool = True, in_fp8: bool = False) -> LayerLinears:
         """From the weights as they are now, and differentiable."""
         return self._by_layer(lambda projection: projection.linears(with_lora, in_fp8))
 
-    def linears_for_decoding(self, may_merge: bool) -> LayerLinears:
+    def linears_for_decoding(self, merged: bool) -> LayerLinears:
         """From the weights as they are now, at fixed addresses."""
-        return self._by_layer(lambda projection: projection.linears_for_decoding(may_merge))
+        return self._by_layer(lambda projection: projection.linears_for_decoding(merged))
 
     def _by_layer(self, make: Callable[[Projection], Sequence[FusedLinear]]) -> LayerLinears:
         by_layer: LayerLinears = [{} for _ in self._modules]
@@ -80,12 +73,11 @@ class LayerStack:
         only_loras = all(id(weight) in factors for weight in trainable)
         return only_loras and not any(lora.b.any() for lora in loras)
 
-    def run(self, row: Row, linears: LayerLinears) -> Tensor:
+    def run(self, row: Row, linears: LayerLinears, checkpointing: bool = False) -> Tensor:
         """The final hidden states of the row's kept tokens. Call it with autocast off."""
         family = self._family
         rotations = family.rotations(row.positions)
         stream = Stream(family.embed(row.ids))
-        checkpointing = self._checkpointing and torch.is_grad_enabled()
         if checkpointing:
             row = attending_once(row)
         last = len(self._modules) - 1

@@ -46,7 +46,7 @@ class _State(NamedTuple):
 
 class _FastPath(NamedTuple):
     engine: FusedEngine
-    generator: BuiltinGenerator | None
+    generator: BuiltinGenerator
 
 
 class SpeedUp:
@@ -122,7 +122,7 @@ class SpeedUp:
         except Unsupported as reason:
             log.warning(f"rmkit.speed_up leaves this model to its own code while {reason}.")
             return None
-        return _FastPath(engine, BuiltinGenerator(engine) if engine.can_decode else None)
+        return _FastPath(engine, BuiltinGenerator(engine))
 
     def _forward(self, input_ids: Any = None, attention_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
         # Noted only where it matters: trainers switch it off around generation, which must not rebuild the engine.
@@ -150,7 +150,7 @@ class SpeedUp:
         batch = PaddedBatch.of(ids, mask) if call else None
         if call and batch and batch.is_left_padded:
             fast = self._fast_path()
-            if fast and fast.generator:
+            if fast:
                 return torch.cat([ids, _new_tokens(fast.generator, batch, call).to(ids)], 1)
         return self._originals["generate"](inputs, generation_config, *args, **kwargs)
 

@@ -26,19 +26,23 @@ class Gemma2(Llama):
     def layer(self, layer: Layer, stream: Stream) -> Stream:
         module = layer.module
         residual, x = self.add_and_norm(module.input_layernorm, stream)
-        attended = self.norm(module.post_attention_layernorm, self.attention(layer, x))
-        residual, x = self.add_and_norm(module.pre_feedforward_layernorm, Stream(layer.kept(residual), attended))
-        return Stream(residual, self.norm(module.post_feedforward_layernorm, self.mlp(layer, x)))
+        stream = self._adding(layer, layer.kept(residual), self.attention(layer, x), module.post_attention_layernorm)
+        residual, x = self.add_and_norm(module.pre_feedforward_layernorm, stream)
+        return self._adding(layer, residual, self.mlp(layer, x), module.post_feedforward_layernorm)
+
+    def _adding(self, layer: Layer, residual: Tensor, output: Tensor, norm: Network) -> Stream:
+        """The stream with a block's normalised output. Decoding leaves that norm to the kernel of the next."""
+        if layer.row.decoding:
+            return Stream(residual, output, norm.weight)
+        return Stream(residual, self.norm(norm, output))
 
 
 class Gemma3(Gemma2):
     """A norm on each head's queries and keys takes the place of the soft cap."""
 
     model_types: ClassVar[tuple[str, ...]] = ("gemma3_text",)
+    norms_each_head = True
 
     @property
     def softcap(self) -> float:
         return 0.0
-
-    def norm_queries_and_keys(self, attention: Network, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        return self.norm(attention.q_norm, q), self.norm(attention.k_norm, k)

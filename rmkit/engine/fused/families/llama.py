@@ -10,8 +10,8 @@ from rmkit.engine.fused.family import Family, Joins, Layer, Stream
 from rmkit.engine.fused.projections import gated_mlp
 from rmkit.engine.thresholds import sliding_window
 from rmkit.models.internals import Network
-from rmkit_kernels.rms_norm import add_rms_norm
-from rmkit_kernels.rope import rope
+from rmkit_kernels.rms_norm import add_normed_rms_norm, add_rms_norm
+from rmkit_kernels.rope import norm_and_rope, rope
 
 ATTENTION_JOINS = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -25,6 +25,7 @@ class Llama(Family):
 
     model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "smollm3")
     norm_offset: ClassVar[float] = 0.0  # added to every norm's weight
+    norms_each_head: ClassVar[bool] = False  # queries and keys pass `q_norm` and `k_norm` before they are rotated
 
     def joins(self, module: Network) -> Joins:
         return ATTENTION_JOINS | MLP_JOINS
@@ -44,7 +45,11 @@ class Llama(Family):
 
     def add_and_norm(self, norm: Network, stream: Stream) -> tuple[Tensor, Tensor]:
         """The residual stream with its pending addition made, and its RMSNorm."""
-        return add_rms_norm(stream.residual, stream.pending, norm.weight, self.config.rms_norm_eps, self.norm_offset)
+        residual, pending, pending_norm = stream
+        eps = self.config.rms_norm_eps
+        if pending is not None and pending_norm is not None:
+            return add_normed_rms_norm(residual, pending, pending_norm, norm.weight, eps, self.norm_offset)
+        return add_rms_norm(residual, pending, norm.weight, eps, self.norm_offset)
 
     def norm(self, norm: Network, x: Tensor) -> Tensor:
         """RMSNorm over the last dimension."""
@@ -57,20 +62,25 @@ class Llama(Family):
         kv_heads = self.config.num_key_value_heads
         heads = layer.linears["qkv"](x).unflatten(1, (-1, attention.head_dim))
         q, k, v = heads.split([self.config.num_attention_heads, kv_heads, kv_heads], 1)
-        q, k = self.norm_queries_and_keys(attention, q, k)
         return layer.linears["out"](layer.kept(self.attend(layer, q, k, v)))
-
-    def norm_queries_and_keys(self, attention: Network, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        """Llama leaves them as they are."""
-        return q, k
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Rotate and attend: [tokens, heads, head_dim] to [tokens, heads * head_dim]."""
         attention = layer.module.self_attn
         if getattr(attention, "use_rope", True):
-            q, k = rope(q, k, *layer.rotation)
+            q, k = self._rotated(layer, q, k)
         window = sliding_window(self.config, layer.index)
         return layer.row.attend(layer.index, q, k, v, attention.scaling, window, self.softcap).flatten(1)
+
+    def _rotated(self, layer: Layer, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.norms_each_head:
+            return rope(q, k, *layer.rotation)
+        q_norm = layer.module.self_attn.q_norm
+        k_norm = layer.module.self_attn.k_norm
+        if layer.row.decoding:
+            eps = self.config.rms_norm_eps
+            return norm_and_rope(q, k, q_norm.weight, k_norm.weight, eps, self.norm_offset, *layer.rotation)
+        return rope(self.norm(q_norm, q), self.norm(k_norm, k), *layer.rotation)
 
     @property
     def softcap(self) -> float:

@@ -46,7 +46,8 @@ class Olmo2(Llama):
         x = layer.kept(x) + self.norm(layer.module.post_attention_layernorm, self.attention(layer, x))
         return Stream(x, self.norm(layer.module.post_feedforward_layernorm, self.mlp(layer, x)))
 
-    def norm_queries_and_keys(self, attention: Network, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        attention = layer.module.self_attn
         normed_q = self.norm(attention.q_norm, q.flatten(1))
         normed_k = self.norm(attention.k_norm, k.flatten(1))
-        return normed_q.view(q.shape), normed_k.view(k.shape)
+        return super().attend(layer, normed_q.view(q.shape), normed_k.view(k.shape), v)
