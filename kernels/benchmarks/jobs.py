@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from workload import REWARD_SUFFIX
+from workload import REWARD_SUFFIX, LogNormal
 
 READY = "Ready to be timed."
 RESULT = "Result: "
@@ -35,6 +35,9 @@ class Job:
     samples: int = 2  # per prompt
     checkpointing: bool = False
     in_4bit: bool = False
+    function_reward: bool = False  # in place of a reward model, and with rmkit's default sampling
+    free_gib: int | None = None  # the rest of the card's memory is held, to imitate a small card
+    answer_lengths: LogNormal | None = None  # answers are made to stop at these lengths
 
     @property
     def model(self) -> str:
@@ -47,11 +50,13 @@ class Job:
 
     @property
     def models(self) -> list[str]:
-        return [self.model, self.reward_model] if self.new_tokens else [self.model]
+        return [self.model, self.reward_model] if self.new_tokens and not self.function_reward else [self.model]
 
     @property
     def variants(self) -> list[str]:
         """rmkit's other entries. fp8 pays where wide frozen matrices take most of the time."""
+        if self.function_reward:
+            return []
         has_frozen_weights = self.lora_targets is not None and not self.in_4bit and self.command != "score"
         return ["rmkit-fp8"] if has_frozen_weights and self.shape in ("llama-1b", "qwen3-4b") else []
 
@@ -65,14 +70,31 @@ class Job:
             words.append("--no-lora")
         elif self.lora_targets:
             words += ["--lora-target-modules", ",".join(self.lora_targets)]
+        if self.function_reward:
+            words += ["--reward-model", f"{Path(__file__).with_name('workload.py')}:checksum"]
+        elif self.new_tokens:
+            words += ["--reward-model", str(folder / self.reward_model), "--temperature", "0.7"]
         if self.new_tokens:
-            words += ["--reward-model", str(folder / self.reward_model), "--max-new-tokens", str(self.new_tokens)]
-            words += ["--num-generations", str(self.samples), "--temperature", "0.7", "--no-preflight"]
+            words += [
+                "--max-new-tokens",
+                str(self.new_tokens),
+                "--num-generations",
+                str(self.samples),
+                "--no-preflight",
+            ]
         if self.checkpointing:
             words.append("--gradient-checkpointing")
         if self.in_4bit:
-            words += ["--load-in-4bit", "--max-batch-tokens", "8192"]
+            words += ["--load-in-4bit"] if self.free_gib else ["--load-in-4bit", "--max-batch-tokens", "8192"]
         return words
+
+
+def _long_answers(title: str, shape: str, rows: int, new_tokens: int, **more: Any) -> Job:
+    """GRPO with groups of 8, where the yardstick is the card's bandwidth and not a peer."""
+    title = f"{title}, {rows} × {new_tokens:,} tokens"
+    return Job(
+        title, "grpo", shape, "chat-prompts", rows // 8, new_tokens=new_tokens, samples=8, function_reward=True, **more
+    )
 
 
 PEERS = ("trl", "trl-liger", "unsloth")
@@ -102,8 +124,22 @@ TABLE = {
         new_tokens=53, samples=8,
     ),
     "gemma-online": Job("Gemma-3-1B online DPO", "online-dpo", "gemma3-1b", "chat-prompts", 32, new_tokens=128),
+    "long-hybrid": _long_answers("Qwen3.5-2B GRPO", "qwen3.5-2b", 64, 256),
+    "long-gemma": _long_answers("Gemma-3-1B GRPO", "gemma3-1b", 64, 2048),
+    "long-llama": _long_answers("Llama-1B GRPO", "llama-1b", 16, 4096),
+    "long-small": _long_answers("Qwen3-0.6B GRPO", "qwen3-0.6b", 128, 2048),
+    "long-4b": _long_answers("Qwen3-4B GRPO", "qwen3-4b", 128, 1024),
+    "long-moe": _long_answers("Qwen3-MoE GRPO, 6 layers", "qwen3-moe", 64, 1024, lora_targets=ATTENTION),
+    "long-ragged": _long_answers(
+        "Qwen3-0.6B GRPO, ragged", "qwen3-0.6b", 128, 8192, answer_lengths=LogNormal(1000, 0.8, 8192)
+    ),
+    "24gb": _long_answers("Qwen3-4B GRPO in 24 GiB", "qwen3-4b", 32, 1024, free_gib=24),
+    "24gb-long": _long_answers("Qwen3-4B GRPO in 24 GiB", "qwen3-4b", 8, 8192, free_gib=24),
+    "16gb-4bit": _long_answers("Llama-8B GRPO in 4 bits and 16 GiB", "llama-8b", 8, 4096, free_gib=16, in_4bit=True),
 }  # fmt: skip
 JOBS = TABLE | {
+    "wide-small": _long_answers("Qwen3-0.6B GRPO", "qwen3-0.6b", 256, 1024),
+    "wide-4b": _long_answers("Qwen3-4B GRPO", "qwen3-4b", 256, 1024),
     "tldr-rm": Job("Llama-1B reward model, TL;DR", "train-rm", "llama-1b", "tldr", 64, PEERS, (8, 16, 32)),
     "tldr-dpo": Job("Llama-1B DPO, TL;DR", "dpo", "llama-1b", "tldr", 64, PEERS, (8, 16, 32)),
     "score": Job("Llama-1B scoring, TL;DR", "score", "llama-1b", "tldr", 512, ("transformers",), (16, 64, 128)),

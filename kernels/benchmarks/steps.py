@@ -99,7 +99,10 @@ def write_workload(arguments: argparse.Namespace) -> None:
 
 
 def table(results: dict[str, dict[str, Figures]]) -> str:
-    lines = ["| Job | rmkit | With --fp8 | Peers (micro-batch) | Speed-up over the fastest |", "|---|---|---|---|---|"]
+    lines = [
+        "| Job | rmkit | Generating (floor) | With --fp8 | Peers (micro-batch) | Speed-up over the fastest |",
+        "|---|---|---|---|---|---|",
+    ]
     for job, by_name in results.items():
         if "rmkit" not in by_name:
             continue
@@ -110,7 +113,9 @@ def table(results: dict[str, dict[str, Figures]]) -> str:
         if peers:
             speed_up = f"{min(figures['seconds'] for figures in peers.values()) / ours['seconds']:.1f}x"
         in_fp8 = f"{by_name['rmkit-fp8']['seconds']:.2f} s" if "rmkit-fp8" in by_name else ""
-        lines.append(f"| {JOBS[job].title} | {ours['seconds']:.2f} s | {in_fp8} | {', '.join(cells)} | {speed_up} |")
+        generating = f"{ours['seconds/generate']:.2f} s ({ours['floor']:.2f})" if "floor" in ours else ""
+        row = [JOBS[job].title, f"{ours['seconds']:.2f} s", generating, in_fp8, ", ".join(cells), speed_up]
+        lines.append(f"| {' | '.join(row)} |")
     return "\n".join(lines)
 
 

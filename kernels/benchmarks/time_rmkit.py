@@ -7,10 +7,12 @@ import statistics
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import torch
+from generation import Generation, hold_memory
 from jobs import Entry
 from profile_step import printing_profile
 
@@ -18,8 +20,9 @@ from rmkit.cli import main
 from rmkit.training.loop import Loop
 
 STEPS = 6
-LONG_STEP_SECONDS = 2
-STEPS_IF_LONG = 3
+FEWEST_STEPS = 2
+ENOUGH_SECONDS = 6  # of timed steps
+WARM_UP_TOKENS = 64
 VARIANTS = {"rmkit-fp8": ["--fp8"], "rmkit-packed": ["--engine", "packed"], "rmkit-stock": ["--engine", "stock"]}
 
 
@@ -46,8 +49,11 @@ def time_scoring(entry: Entry) -> None:
 
 def time_training(entry: Entry) -> None:
     """The median step after the first. A small step comes before all that, to compile while others do too."""
+    job = entry.job
+    generation = Generation(job.answer_lengths)
     take_step = Loop._step
     rows = []
+    held = []
 
     def warming_up(loop: Loop, step: int) -> dict[str, float]:
         loop.optimizer.step = lambda *_: None  # its state would take memory from the others
@@ -57,23 +63,27 @@ def time_training(entry: Entry) -> None:
     def timed(loop: Loop, step: int) -> dict[str, float]:
         if step == 1:
             entry.wait_for_turn()
+            held.append(hold_memory(job.free_gib))
         rows.append(take_step(loop, step))
         seconds = [row["seconds"] for row in rows[1:]]
-        if step < STEPS_IF_LONG or (step < STEPS and min(seconds) < LONG_STEP_SECONDS):
+        if step < FEWEST_STEPS or (step < STEPS and sum(seconds) < ENOUGH_SECONDS):
             return rows[-1]
         phases = [name for name in rows[0] if name.startswith("seconds")]
         medians = {name: statistics.median(row[name] for row in rows[1:]) for name in phases}
         if entry.profile:
             with printing_profile():
                 take_step(loop, step)
-        entry.report(**medians, fastest=min(seconds), slowest=max(seconds), gib=peak_gib(), engine=loop.engine.name)
+        if job.function_reward:
+            medians["floor"] = generation.floor_seconds(loop.engine)
+        gib = peak_gib() - held[0].nbytes / 2**30
+        entry.report(**medians, fastest=min(seconds), slowest=max(seconds), gib=gib, engine=loop.engine.name)
         os._exit(0)
 
     with mock.patch.object(Loop, "_step", warming_up):
-        run_command(entry, batch=2)
+        run_command(replace(entry, job=replace(job, new_tokens=min(job.new_tokens, WARM_UP_TOKENS))), batch=2)
     gc.collect()
     torch.cuda.empty_cache()
-    with mock.patch.object(Loop, "_step", timed):
+    with mock.patch.object(Loop, "_step", timed), generation.watched():
         run_command(entry, entry.rows)
 
 

@@ -34,6 +34,7 @@ TIED = {"tie_word_embeddings": True}
 SHAPES = {
     "llama-1b": Shape("llama", 128256, 2048, 8192, 16, 32, 8, TIED),
     "llama-8b": Shape("llama", 128256, 4096, 14336, 32, 32, 8, {}),
+    "qwen3-0.6b": Shape("qwen3", 151936, 1024, 3072, 28, 16, 8, TIED | {"head_dim": 128}),
     "qwen3-4b": Shape("qwen3", 151936, 2560, 9728, 36, 32, 8, TIED | {"head_dim": 128}),
     "qwen3.5-2b": Shape("qwen3_5_text", 248320, 2048, 6144, 24, 8, 2, TIED | {"linear_num_value_heads": 16}),
     "gemma2-2b": Shape("gemma2", 256000, 2304, 9216, 26, 8, 4, TIED),
@@ -83,6 +84,11 @@ DATA: dict[str, tuple[Lengths, Lengths | None]] = {
     "8k": (Uniform(7499, 7499), Uniform(500, 500)),
     "16k": (Uniform(15499, 15499), Uniform(500, 500)),
 }
+
+
+def checksum(completion_ids: list[list[int]], **_: object) -> list[float]:
+    """A reward that costs nothing, and differs between the answers of a group."""
+    return [sum(ids) % 97 / 97 for ids in completion_ids]
 
 
 def write_model(folder: Path, name: str, tiny: bool = False) -> Path:
