@@ -144,8 +144,8 @@ def model_marks(model: Pretrained) -> list[str]:
 def standing_of(model: Pretrained) -> dict[str, Any]:
     """A reward model's decision and probes, under their names in its record."""
     known = {key: model.record[key] for key in ("decision", "failed_probes", "waived_probes") if key in model.record}
-    run = _earlier_run(model) if model.record.get("scorer") and "decision" not in known else None
-    if run is None:
+    run = earlier_run(model) if model.record.get("scorer") and "decision" not in known else None
+    if run is None or Path(model.path).name != "model":  # a run's decision says nothing of its checkpoints
         return known
     failed = [found.code.removeprefix("probe-") for found in run.findings if found.code.startswith("probe-")]
     return {"decision": run.decision, "failed_probes": failed} | known
@@ -281,18 +281,21 @@ def named_in(record: Mapping[str, Any]) -> Lineage:
     return Lineage.of(*lineages)
 
 
-def _earlier_run(model: Pretrained) -> Run | None:
-    """The run of a model whose record has no lineage, unless the model has left it."""
-    if model.record and LINEAGE not in model.record and model.is_local and Path(model.path).name == "model":
+def earlier_run(model: Pretrained) -> Run | None:
+    """The run of a model or a checkpoint whose record has no lineage, unless it has left that run."""
+    folder = Path(model.path)
+    if not model.record or LINEAGE in model.record or not model.is_local:
+        return None
+    run = run_in(folder.parents[1]) if folder.parent.name == "checkpoints" else None
+    if folder.name == "model":
         with suppress(InputError):
-            run = run_of_model(Path(model.path))
-            return run if run.command == model.record.get("command") else None
-    return None
+            run = run_of_model(folder)
+    return run if run and run.command == model.record.get("command") else None
 
 
 def earlier_config(model: Pretrained) -> dict[str, Any]:
     """The options that trained a model whose record has no lineage; nothing if it has left its run."""
-    run = _earlier_run(model)
+    run = earlier_run(model)
     return follow_move(run.config, run.path) if run else {}
 
 

@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rmkit.app.lineage import TRAINING_PROMPTS, earlier_config, stored_list, unrecorded_ancestors
+from rmkit.app.lineage import TRAINING_PROMPTS, earlier_config, earlier_run, stored_list, unrecorded_ancestors
 from rmkit.data.example import Example
 from rmkit.data.reader import Source
 from rmkit.errors import InputError
 from rmkit.models.pretrained import Pretrained
 from rmkit.results.lineage import LINEAGE
-from rmkit.results.safety.replacement import run_of_model
 
 Hashes = NDArray[np.uint64]  # each distinct `Example.prompt_key` once
 
@@ -56,13 +55,14 @@ def _read_again(model: Pretrained) -> Hashes:
     """A release without a lineage left only the names of the data files, and the held-out rows."""
     config = earlier_config(model)
     files = [name for name in stored_list(config.get("data")) if isinstance(name, str) and Path(name).is_absolute()]
-    if not files:
+    run = earlier_run(model)
+    if not run or not files:
         return np.zeros(0, np.uint64)
     settings = {name: config[name] for name in ("columns", "labels", "limit", "encoding") if config.get(name)}
     examples, _ = Source(files, "prompts", skip_bad_rows=True, max_drop_share=1, **settings).load()
     if config.get("eval_data") or config.get("eval_split"):
         return prompt_hashes(examples)
-    held_out = [Example(row["prompt"]) for row in run_of_model(Path(model.path)).examples()]
+    held_out = [Example(row["prompt"]) for row in run.examples()]
     return np.setdiff1d(prompt_hashes(examples), prompt_hashes(held_out))
 
 

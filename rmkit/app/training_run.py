@@ -31,6 +31,7 @@ from rmkit.data.tokenize.rendering import added_ends
 from rmkit.engine.base import Engine
 from rmkit.errors import RunError
 from rmkit.evaluation.data_profile import check_data
+from rmkit.evaluation.sft.calls import TRAINED_ON_CALLS
 from rmkit.models.tuning import Tuning
 from rmkit.options.online import Online
 from rmkit.options.training import Offline, Referenced, Training, TrainSftOptions
@@ -254,6 +255,8 @@ class TrainingRun:
                 arrays={TRAINING_PROMPTS: self.trained_prompts},
                 scorer=False,
             )
+            if self.pretrained.record.get(TRAINED_ON_CALLS):
+                self.describe_model(**{TRAINED_ON_CALLS: True})
         return self.model
 
     def describe_model(self, *, stops: Sequence[int] = (), arrays: Arrays | None = None, **notes: Any) -> None:

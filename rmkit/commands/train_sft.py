@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rmkit.app.lifecycle import framed
+from rmkit.app.seen_prompts import seen_among
 from rmkit.app.training_run import TrainingRun, training_run
 from rmkit.data.example import Example
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.errors import InputError
+from rmkit.evaluation.sft.calls import TRAINED_ON_CALLS, has_calls, prompts_to_check
 from rmkit.evaluation.sft.evaluate import check_model
 from rmkit.evaluation.text_metrics import TextMetrics, load_metrics
 from rmkit.models.encoders import encoder_for, stopping_encoder
@@ -35,8 +37,18 @@ def _check_as_saved(job: TrainingRun, options: TrainSftOptions, text_metrics: Te
     saved = job.runtime.find(job.run.path)
     encoder = encoder_for(saved, generative=True, max_length=options.max_length)
     model = replace(job.model, pretrained=saved, encoder=encoder)
-    examples = job.held_out.examples()[: options.eval_limit or MAX_CHECKED_ROWS]
-    result = check_model(model, examples, options, options.seed, job.world, text_metrics=text_metrics).result
+    examples, total = prompts_to_check(job.held_out.examples(), options.eval_limit or MAX_CHECKED_ROWS, options.seed)
+    seen = seen_among(examples, job.trained_prompts)
+    result = check_model(
+        model,
+        examples,
+        options,
+        options.seed,
+        job.world,
+        text_metrics=text_metrics,
+        seen=seen,
+        has_more=len(examples) < total,
+    ).result
     # The run trained as asked, so a weak result does not fail it. The decision is still that of `check-sft`.
     softened = [
         replace(finding, severity="warning", effect=effect_of(finding)) if finding.severity == "error" else finding
@@ -58,6 +70,9 @@ def main(options: TrainSftOptions, run: RunFolder) -> None:
         first_example, _ = job.train[0]
         token_rows = [] if encoder.seq2seq else sorted({*_template_tokens(job.encoder, first_example), *new_tokens})
         model = job.start("model", token_rows=token_rows, new_tokens=new_tokens)
+
+        if any(has_calls(example) for example, _ in job.train):
+            job.describe_model(**{TRAINED_ON_CALLS: True})
 
         task = SftTask(model, options, [tree for _, tree in job.held_out], job.world)
         job.fit_offline(task, options)

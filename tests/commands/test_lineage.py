@@ -228,13 +228,11 @@ def test_what_an_earlier_release_stored_still_tells(run, tmp_path, monkeypatch):
     assert not is_independent(trained, "rewards.py:letters")
     assert is_independent(trained, "train-rm")
 
-    record = json.loads(Path("online-dpo/model/rmkit.json").read_text())
-    assert "lineage" not in record
-    assert not why_not_independent(model_lineage(Pretrained.find("dpo")), rmkit.Scorer("train-rm").lineage)
-    reward = rmkit.Run.open("online-dpo").config["reward_model"].removeprefix("/srv/project/")
-    assert not is_independent("online-dpo", reward)
+    assert is_independent("dpo", "train-rm")
+    online = str(next(Path("online-dpo/checkpoints").iterdir()))
+    assert not is_independent(online, rmkit.export("train-rm", out="exported", device="cpu").path)
     examples = [Example(row["prompt"]) for row in tiny.read_jsonl(Path("pairs.jsonl"))]
-    assert seen_among(examples, trained_prompts(Pretrained.find("online-dpo")))
+    assert seen_among(examples, trained_prompts(Pretrained.find(online)))
 
 
 @slow

@@ -42,7 +42,7 @@ def sampling(world):
 def test_unfinished_answers_are_never_chosen_and_the_files_are_data(run, world, sampling):
     from trl.data_utils import is_conversational
 
-    result = run("sample", **sampling, monitor_reward=world.rm, min_reward=0)
+    result = run("sample", **sampling, monitor_reward=world.rm, min_reward=0, seed=1)
     best, pairs, ranked = outputs(result)
     with_best = [row for row in ranked if any(row["finished"])]
     assert len(ranked) == 12
