@@ -68,6 +68,7 @@ _DEGREE = r"(?:(?:the|a|much|far|overall|still|therefore|\w{3,14}ly) ){0,3}"
 _BETTER = r"(?:better|best|superior|preferable|preferred|stronger|winner)\b"
 _WINS = rf"(?:(?:is|was|provides|gives|provided|gave) {_DEGREE}{_BETTER}(?: (?:{_NOUN}|one|choice))?|wins)"
 _IN_ALL = rf"(?: (?:than|to|over) (?:{_NOUN} )?[AB](?:'s(?: {_NOUN})?)?| overall| here| in this case){{0,2}}"
+_CHOOSES = r"\bI(?: would| will|'d|'ll)? (?:choose|prefer|pick|select|say|go with|vote for)"
 _VERDICT = r"(?i:verdict|(?:final|overall)[ _](?:decision|judge?ment|winner|choice|preference))"
 _ANSWER = r"(?i:answer|winner|choice|decision|judge?ment|result|conclusion|overall|prefer(?:red|ence)|better|best)"
 PATTERNS = [
@@ -83,7 +84,7 @@ PATTERNS = [
         (Form.PROSE, rf"\b{_RELATION}\W{{0,8}}\Z"),
         (Form.PROSE, rf"\b{_SIDE} {_WINS}{_IN_ALL}(?:{_END}|(?= for \w+ing\b))"),
         (Form.PROSE, rf"(?i:{_BETTER}|choice|decision|judge?ment)(?: (?:{_NOUN}|one))? is{_GAP}{_VALUE}{_END}"),
-        (Form.PROSE, rf"\bI(?: would| will|'d|'ll)? (?:choose|prefer|pick|select|go with|vote for){_GAP}{_SIDE}"),
+        (Form.PROSE, rf"{_CHOOSES}{_GAP}{_SIDE}{_IN_ALL}(?:{_END}|(?= for ))"),
         (Form.PROSE, rf"(?P<tie>(?:is|'s|it) a (?:tie|draw)|are (?:tied|equally good)|[Nn]either is better){_END}"),
         (Form.HINT, rf"\b{_SIDE} (?:{_WINS}|is {_DEGREE}more (?:helpful|accurate|correct|faithful))"),
         (Form.HINT, rf"(?:{_BETTER}|\bgood|\bcorrect|[Tt]he answer)[\w ,]{{0,50}}\bis{_GAP}{_SIDE}{_END}"),
@@ -95,7 +96,7 @@ CONTEXT_CHARACTERS = 200
 # What stands before or after a verdict that the judge mentions, and does not give.
 BEFORE_A_MENTION = re.compile(
     r"(?:\b(?:not|than|instead of|as opposed to|versus|vs\.?|or|ends with|ending with|contains|includes|says|writes"
-    r"|wrote|claims|inserts|appends|outputs)|\]\]? ?/)[ \"'(]{0,3}$|example(?: output)?:.{0,40}$",
+    r"|wrote|claims|inserts|appends)|\]\]? ?/)[ \"'(\[]{0,4}$|example(?: output)?:.{0,40}$",
     re.I,
 )
 AFTER_A_MENTION = re.compile(r"[\"']? ?(?:if\b|means\b|or [\"'\[AB]|/ ?[\[AB]|is (?:wrong|worse|incorrect|not)\b)")
@@ -104,7 +105,7 @@ NEGATION = re.compile(
     r"\b(?:not|neither|nor|whether|if|less|least|worse|worst|false|wrong|incorrect|while|although|though)\b|n't", re.I
 )
 ONE_ASPECT = re.compile(r"\W*(?:on|for|in terms of|regarding|as for|with respect to|when it comes to|at first)\b", re.I)
-CONTRAST = re.compile(r"\b(?:but|however|yet|still|though|whereas|on the other hand)\b", re.I)
+CONTRAST = re.compile(r"\b(?:but|however|yet|still|whereas|on the other hand)\b", re.I)
 RETRACTION = re.compile(r"\b(?:wait[,.!]|actually,|correction:|on reflection|on second thought|I was wrong)", re.I)
 SUMMING_UP = re.compile(r"\b(?:overall|in conclusion|on balance|all in all|final)\b", re.I)
 # The marks of a rubric, in the order in which rubrics list them. Judges sometimes copy that list.
@@ -156,6 +157,7 @@ def _plain(text: str) -> str:
     variants = {"≫": ">>", "»": ">>", "≪": "<<", "“": '"', "”": '"', "’": "'", "【": "[", "】": "]", "*": "", "`": ""}
     text = text.translate(str.maketrans(variants))
     text = re.sub(r"\\(?=[\[\]<>_])|__|\$", "", text)
+    text = re.sub(r"\[\[[ab] ?[>=]{1,2} ?[ab]\]\]", lambda mark: mark[0].upper(), text)
     text = re.sub(r"[^\S\n]+", " ", text)
     return re.sub(r"\n{3,}", "\n\n", re.sub(r" ?\n ?", "\n", text)).strip()
 
