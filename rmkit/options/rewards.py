@@ -83,12 +83,6 @@ class Judging(Rewarding):
         check_keys("--judge-key-variable", self.judge_key_variable, [self.judge])
         return self
 
-    @model_validator(mode="after")
-    def _rubric_has_a_judge(self) -> Self:
-        if self.judge_prompt and not self.judge:
-            raise ValueError("--judge-prompt needs --judge.")
-        return self
-
 
 class PolicyRewards(Judging):
     """Rewards that score a policy's answers. `--chat-template` and `--load-in-4bit` describe the policy, not them."""

@@ -31,8 +31,6 @@ class ServedPolicyOptions(Options):
 
     @model_validator(mode="after")
     def _check_served(self) -> Self:
-        if self.served_model and not is_served(getattr(self, "model", None)):
-            raise ValueError("--served-model needs a URL as --model, such as http://localhost:8000/v1.")
         policies = [getattr(self, name, None) for name in ("model", "baseline")]
         check_keys("--served-key-variable", self.served_key_variable, policies)
         return self

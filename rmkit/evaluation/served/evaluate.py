@@ -15,12 +15,13 @@ from rmkit.evaluation.policy.signs import row_tags
 from rmkit.evaluation.served.policy import RequestRefusedError, ServedPolicy
 from rmkit.evaluation.served.rows import ServedAnswer
 from rmkit.evaluation.sft.answers import other_references
-from rmkit.evaluation.sft.causes import MOST_EMPTY, MOST_LOOPING, off_reference
-from rmkit.evaluation.sft.conclusion import conclude_check
+from rmkit.evaluation.sft.calls import check_calls
+from rmkit.evaluation.sft.causes import MOST_EMPTY, off_reference
+from rmkit.evaluation.sft.conclusion import conclude_check, few_samples
 from rmkit.evaluation.sft.files import STRAY_SHARE
-from rmkit.evaluation.sft.stops import MAX_RETRIED, limit_with_room
+from rmkit.evaluation.sft.stops import MAX_RETRIED, MOST_LOOPING, limit_with_room, loops_prevent_stopping
 from rmkit.evaluation.statistics import average, mean_over, rate_over
-from rmkit.evaluation.text_metrics import TextMetrics, compute_metric
+from rmkit.evaluation.text_metrics import WORD, TextMetrics, compute_metric, is_stuck
 from rmkit.generation.samples import Sampling
 from rmkit.options.policy_checks import CheckSftOptions
 from rmkit.results.findings import Finding
@@ -38,6 +39,7 @@ class _Retry:
     max_new_tokens: int
     eos_rate: float  # estimated for all answers
     lengths: list[int]  # of those that stopped, each repeated for the unfinished answers that it stands for
+    stuck_share: float  # estimated for all answers
 
 
 def check_served(
@@ -47,8 +49,13 @@ def check_served(
     world: World,
     text_metrics: TextMetrics,
     differences: Result,
+    *,
+    has_more: bool = False,
 ) -> Result:
-    """Sample the server, and name what is wrong. `differences` are those from the local model, which come first."""
+    """Sample the server, and name what is wrong. `differences` are those from the local model, which come first.
+
+    `has_more` says that the data has prompts beyond `examples`.
+    """
     limit = options.max_new_tokens or _default_max_new_tokens(examples)
     sampling = Sampling(limit, (), options.temperature, options.top_k, options.top_p)
     groups = served.answer(examples, sampling, options.seed, world)
@@ -64,12 +71,20 @@ def check_served(
         findings += _run_on_findings(rows)
     stop_is_wrong = any(finding.code in served_codes.WRONG_STOP for finding in findings)
     retry = None
-    if eos_rate < options.min_eos_rate and not stop_is_wrong:
+    rarely_stops = eos_rate < options.min_eos_rate and not stop_is_wrong
+    if rarely_stops:
         retry = _retry_with_room(served, rows, sampling, options.seed, world)
-    recommended = math.nan if stop_is_wrong else _recommended_limit(rows, retry)
-    if eos_rate < options.min_eos_rate and not stop_is_wrong:
+    stuck = max(average([_is_stuck(row) for row in rows]), retry.stuck_share if retry else 0.0)
+    looping = rarely_stops and loops_prevent_stopping(eos_rate, stuck, measured.value("repetition_rate"))
+    recommended = math.nan if stop_is_wrong or looping else _recommended_limit(rows, retry)
+    if rarely_stops and not looping:
         findings.append(_why_not_stopping(measured, retry, recommended, options.min_eos_rate))
-    findings += _answer_findings(rows, measured)
+    elif looping and not measured.value("repetition_rate") > MOST_LOOPING:
+        message = f"{stuck:.0%} of the served answers end in a loop, which more tokens will not cure."
+        findings.append(codes.REPETITION(message))
+    calls = check_calls(examples, [row.candidate for row in rows])
+    findings += [*_answer_findings(rows, measured), *calls.findings]
+    findings += few_samples(measured.estimate("eos_rate"), options.min_eos_rate, has_more=has_more)
 
     examination = examine_against_references(examples, [row.candidate for row in rows])
     strays = Counter(row.stray_text for row in rows if row.stray_text) if stop_is_wrong else Counter()
@@ -77,6 +92,7 @@ def check_served(
         metrics={
             "eos_rate_with_room": retry.eos_rate if retry else math.nan,
             "recommended_max_new_tokens": recommended,
+            **calls.metrics,
         },
         rows=[replace(row, signs=row_tags(examination.readings, index)) for index, row in enumerate(rows)],
         details={"ignored_stops": [text for text, _ in strays.most_common(1)]},
@@ -140,7 +156,12 @@ def _retry_with_room(
     replies = [ServedAnswer(example, group[0], None) for example, group in zip(retried, groups, strict=True)]
     lengths = [row.reply.length for row in replies if row.reply.finished and not row.runs_on]
     stopping = len(rows) - len(unfinished) + len(unfinished) * len(lengths) / len(retried)
-    return _Retry(limit, stopping / len(rows), lengths * round(len(unfinished) / len(retried)))
+    stuck_share = len(unfinished) / len(rows) * average([_is_stuck(row) for row in replies])
+    return _Retry(limit, stopping / len(rows), lengths * round(len(unfinished) / len(retried)), stuck_share)
+
+
+def _is_stuck(row: ServedAnswer) -> bool:
+    return not row.reply.finished and is_stuck(WORD.findall(full_text([row.reply.message])))
 
 
 def _recommended_limit(rows: Sequence[ServedAnswer], retry: _Retry | None) -> float:
