@@ -13,9 +13,11 @@ import yaml
 
 from rmkit import endpoint
 from rmkit.data.example import Example
+from rmkit.distributed.processes import World
 from rmkit.endpoint import GENERATOR, JUDGE, POLICY, REWARD, Endpoint, Request, Response, key_variable
 from rmkit.errors import InputError, RunError
 from rmkit.evaluation.served.policy import ServedPolicy
+from rmkit.generation.samples import Sampling
 from rmkit.generation.vllm_client import VllmClient
 from rmkit.options.online import GrpoOptions
 from rmkit.options.policy_checks import CompareOptions
@@ -233,3 +235,20 @@ def test_the_default_that_an_old_run_stored_does_not_count_as_naming_the_variabl
     (tmp_path / "summary.json").write_text("{}")
     assert variable(named) is None  # format 1
     assert variable(named | {"reward_key_variable": None}) == "OPENAI_API_KEY"
+
+
+def test_a_served_policy_continues_a_begun_answer_and_keeps_its_stop_string(transport):
+    sent = []
+
+    def handler(request):
+        sent.append(json.loads(request.content))
+        return httpx.Response(200, json={"choices": [{"message": {"content": "4</a> Bye"}, "finish_reason": "length"}]})
+
+    transport.handler = handler
+    url = "http://example.test/v1"
+    options = CompareOptions(model=url, data="d", reward_model="r", stop_token=["</a>", "<|end|>"])
+    begun = {"role": "assistant", "content": "<a>"}
+    example = Example([{"role": "user", "content": "2 + 2?"}], begun=begun)
+    ((reply,),) = ServedPolicy(url, "m", options).answer([example], Sampling(9, ()), 0, World())
+    assert (reply.text, reply.finished) == ("<a>4</a>", True)
+    assert (sent[0]["messages"][-1], sent[0]["continue_final_message"], sent[0]["stop"]) == (begun, True, ["<|end|>"])
