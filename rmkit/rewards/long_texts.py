@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer
 from rmkit.data.example import THINK_CLOSE, Example, Message, Text
 from rmkit.data.tokenize.control_tokens import private_copy
 from rmkit.data.tokenize.encoder import Encoder
+from rmkit.rewards.rendered import RenderedExample
 
 CHARACTERS_PER_TOKEN = 6  # a first guess, which is checked
 SPARE_TOKENS = 64  # a cut changes the tokens next to it
@@ -30,12 +32,18 @@ class Abridger:
 
     def example(self, example: Example) -> Example:
         """An example that is truncated to the same tokens."""
-        prompt = self._text(example.prompt)
+        if isinstance(example, RenderedExample):
+            prompt, *responses = (self._rendered(str(text)) for text in (example.prompt, *example.responses))
+        else:
+            prompt, *responses = map(self._text, (example.prompt, *example.responses))
         prompt = prompt if isinstance(prompt, str) else self._latest_turns(prompt)
-        responses = [self._text(response) for response in example.responses]
         if prompt == example.prompt and responses == example.responses:
             return example
         return replace(example, prompt=prompt, responses=responses)
+
+    def _rendered(self, text: str) -> Text:
+        """Its control tokens do not count: they may be padding, which is taken off."""
+        return self._ends(text, lambda end: self._tokens(self._controls.pattern.sub("", end)))
 
     def _text(self, text: Text) -> Text:
         return self._string(text) if isinstance(text, str) else [self._message(message) for message in text]
@@ -52,21 +60,21 @@ class Abridger:
         if len(text) <= 4 * self._end_size:
             return text
         reasoning, tag, answer = text.partition(THINK_CLOSE)
-        return self._ends(reasoning) + tag + self._ends(answer)
+        return self._ends(reasoning, self._tokens) + tag + self._ends(answer, self._tokens)
 
-    def _ends(self, text: str) -> str:
+    def _ends(self, text: str, count: Callable[[str], int]) -> str:
         size = self._end_size
         while 4 * size < len(text):
             start = text[:size]
             end = text[-size:]
-            if min(self._tokens(start), self._tokens(end)) >= self._needed:
+            if min(count(start), count(end)) >= self._needed:
                 return start + end
             size *= 4
         return text
 
     def _latest_turns(self, turns: list[Message]) -> list[Message]:
         """Without old exchanges, behind later ones that are too long by themselves. What precedes them all stays."""
-        if len(turns) <= 4 or sum(len(turn["content"]) + 1 for turn in turns) <= 4 * self._end_size:
+        if len(turns) <= self._needed and sum(len(turn["content"]) for turn in turns) <= 4 * self._end_size:
             return turns
         questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
         tokens = 0
@@ -79,6 +87,4 @@ class Abridger:
         return turns
 
     def _tokens(self, text: str) -> int:
-        """Control tokens do not count: they may be padding, which is taken off."""
-        words = self._controls.pattern.sub("", text)
-        return len(self._backend.encode_batch_fast([words], add_special_tokens=False)[0])
+        return len(self._backend.encode_batch_fast([text], add_special_tokens=False)[0])

@@ -18,8 +18,7 @@ from starlette.requests import ClientDisconnect
 
 from rmkit.app.failures import as_run_error
 from rmkit.console import log
-from rmkit.data.example import BadRow, Example
-from rmkit.data.sources.records import MAX_ROW_CHARACTERS, row_size
+from rmkit.data.example import BadRow
 from rmkit.data.tokenize.notes import SEPARATOR
 from rmkit.endpoint import ApiKey
 from rmkit.errors import InputError, clipped
@@ -33,7 +32,7 @@ from rmkit.serving import wire
 from rmkit.serving.batching import Batcher, Job, QueueFull, Scored, Stuck
 from rmkit.serving.deadline import TimedOut
 from rmkit.serving.metrics import Metrics
-from rmkit.serving.texts import TextReader
+from rmkit.serving.texts import TextReader, TooLarge
 
 UPLOAD_SECONDS = 60  # a stalled client must not hold up a shutdown
 MOST_DISCARDED_BYTES = 64 * 2**20
@@ -131,7 +130,7 @@ class RewardService:
             raise HTTPException(413, detail)
         job = request.job(self._reader, notes)
         for example in job.examples:
-            _check_size(example)
+            self._reader.check_size(example)
         if self._reward.pairwise and any(len(example.responses) < 2 for example in job.examples):
             raise InputError("A judge compares answers. Send two or more for each prompt, in a row, to /v1/rewards.")
         try:
@@ -189,14 +188,6 @@ class RewardService:
             self._findings.log_new(notes)
 
 
-def _check_size(example: Example) -> None:
-    """As for a row of a data file."""
-    longest = max(map(row_size, example.responses))
-    if row_size([example.prompt, example.tools]) + longest > MAX_ROW_CHARACTERS:
-        detail = f"{example.where.capitalize()} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
-        raise HTTPException(413, f"{detail} Shorten its prompt or its answer.")
-
-
 def _offered_key(request: Request) -> bytes:
     """Clients that can be given only a URL send its password as Basic authentication."""
     scheme, _, value = request.headers.get("authorization", "").partition(" ")
@@ -222,7 +213,7 @@ def _parse(kind: type[wire.Request], body: bytearray) -> wire.Request:
 def _error_response(error: Exception) -> Response:
     """A 4xx says that the same request would fail again. Anything else is the server's fault, and is logged."""
     if isinstance(error, InputError | FunctionError | BadRow):
-        error = HTTPException(422, str(error))
+        error = HTTPException(413 if isinstance(error, TooLarge) else 422, str(error))
     elif not isinstance(error, HTTPException):
         message = str(as_run_error(error))
         log.error(f"A request failed: {message}")

@@ -7,13 +7,22 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from rmkit.data.example import Example
+from rmkit.data.example import Example, as_turns
+from rmkit.data.sources.records import MAX_ROW_CHARACTERS, row_size
 from rmkit.errors import InputError
 from rmkit.rewards.base import Reward
+from rmkit.rewards.long_texts import Abridger
 from rmkit.rewards.rendered import CONTROL_TOKEN, FOREIGN_TOKENS, NOT_RENDERED, RenderedExample, RenderedReader
 
 FINAL_CONTROL_TOKEN = re.compile(rf"(?:{CONTROL_TOKEN.pattern})\s*\Z")
 LONGEST_ENDING = 64  # characters in which to look for one
+CHARACTERS_PER_TOKEN_READ = 200  # generous, since a row keeps both ends of each of several texts
+ALWAYS_READ_CHARACTERS = 200_000
+CHARACTERS_PER_TURN = 100  # what rendering and checking one costs
+
+
+class TooLarge(InputError):
+    """A row is past a limit on its size."""
 
 
 class TextReader:
@@ -22,6 +31,23 @@ class TextReader:
     def __init__(self, reward: Reward, *, refuses_foreign_tokens: bool) -> None:
         self._readers = [RenderedReader(encoder) for encoder in reward.encoders]
         self._refuses_foreign_tokens = refuses_foreign_tokens
+        self._abridgers = [(Abridger(encoder), encoder.max_length) for encoder in reward.encoders]
+
+    def check_size(self, example: Example) -> None:
+        """Refuse what a data file's row could not be, and what would take a model far longer than any text it reads."""
+        size = _row_size(example)
+        if size > MAX_ROW_CHARACTERS:
+            raise TooLarge(
+                f"{example.where.capitalize()} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+                "Shorten its prompt or its answer."
+            )
+        for abridger, max_length in self._abridgers:
+            limit = max(CHARACTERS_PER_TOKEN_READ * max_length, ALWAYS_READ_CHARACTERS)
+            if _cost(example) > limit and _cost(abridger.example(example)) > limit:
+                raise TooLarge(
+                    f"{example.where.capitalize()} is far longer than the {max_length} tokens that the model reads, "
+                    "in parts that cannot be cut, such as its tools or the answer's turns. Shorten those."
+                )
 
     def text_of(self, given: str | Sequence[int]) -> str:
         """Token ids are taken to be the reward model's own."""
@@ -76,6 +102,15 @@ class TextReader:
         if by_template or not prompt or prompt not in text:
             return by_template
         return text.index(prompt) + len(prompt)
+
+
+def _row_size(example: Example) -> int:
+    return row_size([example.prompt, example.tools]) + max(map(row_size, example.responses))
+
+
+def _cost(example: Example) -> int:
+    prompt, *responses = (len(as_turns(text, "user")) for text in (example.prompt, *example.responses))
+    return _row_size(example) + CHARACTERS_PER_TURN * (prompt + max(responses))
 
 
 def _without_final_tokens(answer: str) -> str:

@@ -16,7 +16,7 @@ from rmkit.errors import InputError, brief
 from rmkit.rewards.base import TrainingProgress
 from rmkit.rewards.calls import read_call
 from rmkit.serving.batching import Job
-from rmkit.serving.texts import TextReader
+from rmkit.serving.texts import TextReader, TooLarge
 
 Rewards = Sequence[float | None]
 Texts = str | list[str] | list[StrictInt] | list[list[StrictInt]]
@@ -86,7 +86,7 @@ class RewardsRequest(Request):
                 raise InputError(f"{name} cannot be {brief(value)}.")
             is_shared = not isinstance(value, list) or all(isinstance(item, dict) for item in value)
             if name == "tools" and is_shared and len(str(value)) * self.size > MOST_REPEATED_CHARACTERS:
-                raise InputError(f"These tools are too long to go with {self.size} completions. Split the request.")
+                raise TooLarge(f"These tools are too long to go with {self.size} completions. Split the request.")
             if value:
                 columns[name] = value
         examples, ids = read_call(self.prompts, self.completions, self.completion_ids, columns)

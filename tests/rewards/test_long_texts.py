@@ -39,6 +39,7 @@ def test_the_tokens_are_those_of_the_whole_text(name):
         Example([{"role": "system", "content": huge()}, user("short")], [[assistant("short")]]),
         Example([{"role": "system", "content": "Be kind."}, *chat, user("short")], [[assistant("short")]]),
         Example([user(huge()), assistant(huge()), user("a"), assistant("b"), user("c")], [[assistant("short")]]),
+        Example([user("short")], [[assistant("<eos>" * 20_000)]]),
         RenderedExample(huge(), ["short", padded + huge(), huge() + padded + "<eos>" * 20]),
     ]
     for example in examples:
@@ -75,3 +76,4 @@ def test_the_server_scores_up_to_the_limit_of_a_row(world):
         together = client.post("/v1/rewards", json={"prompts": ["a"] * 3, "completions": answers}).json()["rewards"]
         assert together == pytest.approx([ask(client, answer[:900]).json()["rewards"][0] for answer in answers])
         assert ask(client, "b", "a" * 4_000_001).status_code == 413
+        assert ask(client, [assistant("a"), user("b")] * 2000 + [assistant("c")], [user("a")]).status_code == 413
