@@ -16,6 +16,7 @@ from rmkit.data.tree import Tree
 from rmkit.engine.base import Engine, Noise, adding_noise, upload
 from rmkit.engine.comparison import SCORE_SCALE, TOLERANCE, relative_error, stock_outputs
 from rmkit.engine.padding import (
+    ModelInputs,
     Response,
     classifier_inputs,
     length_sorted_batches,
@@ -42,6 +43,7 @@ class StockEngine(Engine):
         self._encoder_decoder = self.config.is_encoder_decoder or self.inner.config.is_encoder_decoder
         self._rope_switch = RopeSwitch.of(self.config)
         self._reads_padding: bool | None = None  # unknown until a batch needs padding
+        self._is_filling = False  # this forward only keeps step with other processes
         self._checkpoint_own_layers()
 
     def batches(self, trees: Sequence[Tree], training: bool = False) -> list[Sequence[int]]:
@@ -72,7 +74,7 @@ class StockEngine(Engine):
 
         def run(group: Group) -> Tensor:
             with self.own_layers():
-                logits = self.inner(**classifier_inputs(self, [responses[index] for index in group])).logits
+                logits = self._logits(classifier_inputs(self, [responses[index] for index in group]))
             return logits.float().reshape(len(group), -1)  # custom reward models may return [rows]
 
         if pad_token(self) is None:  # transformers then scores only one sequence at a time
@@ -80,6 +82,13 @@ class StockEngine(Engine):
         else:
             groups = self._groups(responses, equal_lengths=self._padding_changes_scores(responses))
         return self._in_groups(run, groups, [1] * len(responses))
+
+    def _logits(self, inputs: ModelInputs, **settings: bool) -> Tensor:
+        if self.routing and self._is_filling:
+            self.routing.skip()
+        elif self.routing:
+            self.routing.count_padded(inputs["attention_mask"])
+        return self.inner(**inputs, **settings).logits
 
     def _language_model_logits(self, responses: Sequence[Response], noise: Tensor | None) -> Tensor:
         if self._encoder_decoder:
@@ -93,7 +102,7 @@ class StockEngine(Engine):
             columns = [len(tree.trunk) - 1 + tree.targets(branch) for tree, branch in responses]
             embeddings = self.inner.get_input_embeddings()
         with self.own_layers(), adding_noise(embeddings, noise):
-            logits = self.inner(**inputs, use_cache=False).logits
+            logits = self._logits(inputs, use_cache=False)
         cells = np.concatenate([row * logits.shape[1] + scored for row, scored in enumerate(columns)])
         return logits.flatten(0, 1).index_select(0, upload(cells, logits.device)).float()
 
@@ -126,6 +135,7 @@ class StockEngine(Engine):
         for group in groups + [groups[0]] * (forwards - len(groups)):
             if self._rope_switch and self._rope_switch.dynamic:
                 internals.reset_dynamic_rope(self.inner)
+            self._is_filling = len(outputs) >= len(groups)
             outputs.append(run(group))
         if forwards == 1:
             return outputs[0]

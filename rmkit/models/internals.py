@@ -5,6 +5,7 @@ When an upgrade of one of them breaks rmkit, look here first.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -58,6 +59,22 @@ def enable_activation_checkpointing(model: Network, context_fn: Callable[[], obj
     for module in inner.modules():
         if getattr(module, "gradient_checkpointing", False):
             module.training = True  # transformers recomputes only when training; the children stay in eval mode
+
+
+def routers(model: Network) -> dict[nn.Module, int]:
+    """The layers whose outputs transformers returns as `router_logits`, each with the index of that output."""
+    inner = unwrap(model)
+    recorders = []  # an OutputRecorder, or just a class
+    for module in inner.modules():
+        declared = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits", [])
+        recorders += declared if isinstance(declared, list) else [declared]
+    found = {}
+    for recorder, (name, module) in itertools.product(recorders, inner.named_modules()):
+        place = getattr(recorder, "layer_name", None) or ""
+        if isinstance(module, getattr(recorder, "target_class", recorder)) and place in name:
+            with_adapter = inner.get_submodule(name.removesuffix(".base_layer"))
+            found[with_adapter] = getattr(recorder, "index", 1)
+    return found
 
 
 def keep_4bit_layout(model: Network) -> None:

@@ -227,9 +227,9 @@ NEEDS: dict[str, list[Need]] = {
     ],
     "Scoring": [
         Need("reward_ensemble", lambda model, judge=None, baseline=None: _several(model, judge, baseline), ONE_REWARD),
-        Need(
-            "reward_key_variable reward_timeout", lambda model, baseline=None: _any_url(model, baseline), NO_REWARD_URL
-        ),
+        Need("reward_key_variable", lambda model, baseline=None: _any_url(model, baseline), NO_REWARD_URL),
+        # In serve, which has no data, it limits a function too.
+        Need("reward_timeout", lambda data, model, baseline=None: _any_url(model, baseline), NO_REWARD_URL),
         Need("reward_label", lambda model, baseline=None: _any_text_reward(model, baseline), NO_REWARD_MODEL),
         Need("ref_model beta", lambda model, baseline=None: _any_model(model, baseline), "here: no reward is a policy"),
         Need(

@@ -63,6 +63,12 @@ class Training(Deciding, Learning, Overlong, TrainingCompute):
     adam_beta2: float = Field(default=0.999, ge=0, lt=1, description="AdamW's beta2.")
     adam_epsilon: float = Field(default=1e-8, gt=0, description="AdamW's epsilon.")
     max_grad_norm: float = Field(default=1.0, ge=0, description="Clip the gradient to this norm. 0 turns clipping off.")
+    router_aux_loss_coef: float | None = Field(
+        default=None,
+        ge=0,
+        description="Weight of the load-balancing loss, in a mixture of experts whose routers train. By default, "
+        "that of the model's config.",
+    )
     optim: Literal["adamw", "adamw_8bit"] = Field(
         default="adamw", description="The optimizer. adamw_8bit needs bitsandbytes."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from rmkit.distributed.processes import World
 from rmkit.engine.base import upload
+from rmkit.training.balancing import Balancing
 from rmkit.training.tasks.base import Item, Outputs, Task
 
 
@@ -76,10 +78,11 @@ class StepGradient:
     positions: Sequence[int]  # of those items in the step's whole batch
     total_weight: int  # of the whole batch: the loss's denominator
     dropout_seed: int
+    balancing: Balancing | None = None
 
     def compute(self, loss_scale: float) -> Outputs:
         """Leave `loss_scale` times the gradient in the parameters. Return the whole batch's outputs, on the CPU."""
-        if not self.task.coupled:
+        if not (self.task.coupled or self.balancing):
             return self._gather(self._run(loss_scale))
         # A coupled loss needs all outputs at once. So: get them without a graph, differentiate the loss with respect
         # to them, and push those gradients through the model in a second pass.
@@ -87,10 +90,17 @@ class StepGradient:
         self._run(loss_scale, self._output_grads(outputs))
         return outputs
 
+    def loss(self, outputs: Outputs) -> float:
+        """The step's loss, from the whole batch's outputs."""
+        return float(self.task.loss(outputs).double().sum()) / self.total_weight + float(self._balancing_loss(outputs))
+
+    def _balancing_loss(self, outputs: Outputs) -> Tensor | float:
+        return self.balancing.coefficient * self.balancing.imbalance(outputs) if self.balancing else 0.0
+
     def _output_grads(self, outputs: Outputs) -> Outputs:
         leaves = {name: value.clone().requires_grad_() for name, value in outputs.items()}
         with torch.enable_grad():
-            self._loss(leaves).backward()
+            (self._loss(leaves) + self._balancing_loss(leaves)).backward()
         return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
     def _loss(self, outputs: Outputs) -> Tensor:
@@ -122,7 +132,11 @@ class StepGradient:
         if engine.settings.dropout:  # the same masks on a retry, after a resume, and in a coupled loss's second pass
             first_position = 0 if micro_batch.is_filler else micro_batch.positions[0]
             torch.manual_seed(self.dropout_seed + first_position)
-        return _stack_constants(micro_batch.items, engine.hardware.device) | self.task.outputs(micro_batch.items)
+        constants = _stack_constants(micro_batch.items, engine.hardware.device)
+        forward = partial(self.task.outputs, micro_batch.items)
+        if self.balancing:
+            return constants | self.balancing.outputs(forward, len(micro_batch.items), micro_batch.has_gradient)
+        return constants | forward()
 
     def _backward(
         self, micro_batch: _MicroBatch, outputs: Outputs, loss_scale: float, output_grads: Outputs | None

@@ -20,6 +20,7 @@ from rmkit.heap import frozen_heap
 from rmkit.options.training import Training
 from rmkit.results import findings
 from rmkit.results.result import Result
+from rmkit.training.balancing import Balancing
 from rmkit.training.checkpoints import Checkpoint, CheckpointWriter
 from rmkit.training.gradients import StepGradient
 from rmkit.training.history import StepMetrics, is_finite, non_finite_streak, progress_note
@@ -65,6 +66,7 @@ class Loop:
         self.listeners = listeners
         self.save_steps = options.save_steps
         self.optimizer = Optimizer(self.engine, options, plan.steps, world)
+        self.balancing = Balancing.of(self.engine, options)
         self.history: list[StepMetrics] = []
         self._starting_checksums = checksums(self.engine)
         self._safe_point: _SafePoint | None = None  # None while the weights are being updated
@@ -154,9 +156,13 @@ class Loop:
         )
         dropout_seed = int(digest([self.plan.seed, step])[:12], 16)
         total_weight = max(totals["weight"], 1)  # every token of a batch may be masked
-        gradient = StepGradient(self.task, self.world, batch.items, positions, total_weight, dropout_seed)
+        gradient = StepGradient(
+            self.task, self.world, batch.items, positions, total_weight, dropout_seed, self.balancing
+        )
         outputs, loss, grad_norm = self._backpropagate(gradient)
         metrics = self.task.metrics(outputs)
+        if self.balancing and totals["with_gradient"]:
+            metrics["aux_loss"] = float(self.balancing.imbalance(outputs))
 
         # With no gradient, AdamW's momentum and weight decay would still move the weights.
         if totals["with_gradient"] and math.isfinite(loss + grad_norm):
@@ -185,7 +191,7 @@ class Loop:
         while True:
             outputs = gradient.compute(self.optimizer.loss_scale)
             grad_norm = self.optimizer.all_reduce_grads()
-            loss = float(self.task.loss(outputs).double().sum()) / gradient.total_weight
+            loss = gradient.loss(outputs)
             overflowed = math.isfinite(loss) and not math.isfinite(grad_norm)
             if not overflowed or not self.optimizer.lower_loss_scale():
                 return outputs, loss, grad_norm

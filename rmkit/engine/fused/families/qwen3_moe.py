@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from rmkit.engine.fused.families.llama import ATTENTION_JOINS, MLP_JOINS
 from rmkit.engine.fused.families.qwen3 import Qwen3
-from rmkit.engine.fused.family import Joins, Layer
+from rmkit.engine.fused.family import Joins, Layer, Stream
 from rmkit.models import internals
 from rmkit.models.internals import Network
 from rmkit_kernels.experts import can_group, grouped_experts
@@ -25,6 +26,13 @@ class Qwen3Moe(Qwen3):
         if hasattr(module.mlp, "experts"):
             return ATTENTION_JOINS
         return ATTENTION_JOINS | MLP_JOINS
+
+    def layer(self, layer: Layer, stream: Stream) -> Stream:
+        """A router that trains sees every token in the last layer too, for its load-balancing loss."""
+        router = getattr(layer.module.mlp, "gate", None)
+        if layer.keep is None or router is None or not any(weight.requires_grad for weight in router.parameters()):
+            return super().layer(layer, stream)
+        return Stream(layer.kept(super().layer(replace(layer, keep=None), stream).total()))
 
     def mlp(self, layer: Layer, x: Tensor) -> Tensor:
         if "gate_up" in layer.linears:
