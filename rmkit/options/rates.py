@@ -11,7 +11,7 @@ from pydantic import Field, PrivateAttr
 
 from rmkit.options.lora import Lora
 
-# Weights. The rates for the first size were measured here; those for the others follow published runs.
+# In weights. docs/models.md says where the rates for each size come from.
 SIZES = (150e6, 8e9, 70e9)
 
 

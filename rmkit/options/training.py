@@ -126,8 +126,6 @@ class Referenced(Training):
     """Training that measures a policy against a reference."""
 
     rates = DPO
-    lora_rate: ClassVar[float]
-    full_rate: ClassVar[float]
 
     ref_model: PathValue | None = Field(
         default=None, description="The reference model. By default, the policy as it is at the start."
