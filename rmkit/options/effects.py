@@ -123,7 +123,7 @@ NEEDS: dict[str, list[Need]] = {
     ],
     "TrainSftOptions": [Need("metric min_eos_rate", _holds_out, NOT_HELD_OUT)],
     "TrainRmOptions": [
-        Need("slice_by cluster_by probe", _holds_out, NOT_HELD_OUT),
+        Need("slice_by cluster_by probe waive_probe", _holds_out, NOT_HELD_OUT),
         Need(
             "margin center_rewards_coefficient length_decorrelation keep_ties",
             lambda loss_type, attributes: loss_type == "bradley_terry" and not attributes,
