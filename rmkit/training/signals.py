@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import signal
 import sys
@@ -49,7 +48,7 @@ def _terminate(number: int, _frame: FrameType | None) -> None:
     """A bare `except` in a reward function swallows the exception, so it is raised again until the command ends."""
     if _state.reminder:
         _state.reminder.cancel()
-    _state.reminder = threading.Timer(REPEAT_SECONDS, _thread.interrupt_main, [number])
+    _state.reminder = threading.Timer(REPEAT_SECONDS, os.kill, [os.getpid(), number])
     _state.reminder.daemon = True
     _state.reminder.start()
     if not _is_stopping():
@@ -72,10 +71,12 @@ def ending_on_sigterm() -> Iterator[None]:
     except StopRequested as stop:
         raise RunError(str(stop)) from None
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if _state.reminder:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it may be sending the signal just now
             _state.reminder.cancel()
+            _state.reminder.join()
             _state.reminder = None
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _handle(number: int, _frame: FrameType | None) -> None:

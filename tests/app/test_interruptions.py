@@ -117,8 +117,7 @@ def test_a_swallowed_signal_comes_again_but_spares_the_clean_up(monkeypatch):
         except BaseException:
             pass
         try:
-            for _ in range(3000):
-                time.sleep(0.01)
+            time.sleep(30)
         finally:
             signal.raise_signal(signal.SIGTERM)
             cleaned.append(True)
