@@ -9,7 +9,13 @@ from rmkit.console import log
 from rmkit.models.pretrained import Pretrained
 from rmkit.results.decision import DO_NOT_SHIP, Decision
 from rmkit.results.findings import Finding
-from rmkit.results.findings.policy import LINEAGE_INCOMPLETE, REWARD_DO_NOT_SHIP, REWARD_HAS_LOOPHOLES, REWARD_WAIVERS
+from rmkit.results.findings.policy import (
+    LINEAGE_INCOMPLETE,
+    OWN_PICKS,
+    REWARD_DO_NOT_SHIP,
+    REWARD_HAS_LOOPHOLES,
+    REWARD_WAIVERS,
+)
 from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import Lineage, Use
 from rmkit.results.result import Result
@@ -58,6 +64,16 @@ def why_data_cannot_certify(policy: Lineage, data: Lineage) -> str:
         return f"they were picked by {names[0]}, which shaped the policy"
     names = [picker.name for picker in pickers.rewards if picker.decision == DO_NOT_SHIP and not picker.through]
     return f"they were picked by {names[0]}, whose decision is {DO_NOT_SHIP}" if names else ""
+
+
+def own_picks_findings(reward: Lineage, data: Lineage) -> list[Finding]:
+    """A finding if a reward is measured on rows that it picked itself."""
+    names = [ours.name for ours, theirs in reward.used("itself").shared_with(data.used("picked")) if not theirs.through]
+    return (
+        [OWN_PICKS(f"{names[0]} picked or ranked these rows itself, so it is bound to agree with them.")]
+        if names
+        else []
+    )
 
 
 def lost_record_findings(policy: Lineage) -> list[Finding]:

@@ -22,6 +22,7 @@ from rmkit.options.base import RewardSpec, as_list
 from rmkit.options.compute import Compute
 from rmkit.options.paths import follow_move
 from rmkit.options.reading import Reading
+from rmkit.options.reward_checks import Scoring
 from rmkit.options.rewards import Judging
 from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import LINEAGE, LINEAGE_COLUMN, Lineage, Shaper, Use
@@ -63,7 +64,7 @@ def _member(options: Compute, spec: RewardSpec, loaded: Reward | None) -> Lineag
     """Without `loaded`, no server is asked and none of the user's code is run."""
     if isinstance(getattr(spec, LINEAGE, None), Lineage):  # a Scorer
         return getattr(spec, LINEAGE)
-    identity = reward_identity(options, [spec])
+    identity = reward_identity(options, [spec], subject=isinstance(options, Scoring))
     marks = [identity.fingerprint]
     if identity.description != "<lambda>":  # an edited function, or a model retrained in place, is no second opinion
         marks.append(digest(identity.description))
@@ -136,8 +137,9 @@ def model_marks(model: Pretrained) -> list[str]:
     marks = list(model.record.get(MARKS, ()))
     if "witness" in model.record:
         marks.append(digest(model.record["witness"]))
-    if model.is_local:
-        marks.append(digest(weights_signature(Path(model.path))))
+    weights = model.weight_files()
+    if weights:  # a Hub model is then known in a downloaded copy too
+        marks.append(digest(weights_signature(weights[0].parent)))
     return marks
 
 
@@ -201,10 +203,10 @@ def record_for_export(model: Pretrained) -> dict[str, Any]:
 
 
 def read_with_lineage(
-    options: Reading, path: Data, need: Need, run: RunFolder, default_split: str = "test"
+    options: Reading, path: Data, need: Need, run: RunFolder, default_split: str = "test", **changes: Any
 ) -> tuple[list[Example], Lineage]:
     """The data in memory, and the rewards that shaped its rows."""
-    examples, tally = source(options, path, need, default_split=default_split).load()
+    examples, tally = source(options, path, need, default_split=default_split, **changes).load()
     note_data(run, tally)
     return examples, data_lineage(path, tally.lineages)
 
@@ -310,11 +312,11 @@ def _of_earlier_model(model: Pretrained, descendants: Sequence[str]) -> Lineage:
 
 def _of_config(config: Mapping[str, Any]) -> Lineage:
     lineages = [_of_stored_name(str(spec)) for spec in stored_list(config.get("reward_model"))]
-    if config.get("judge"):
-        try:
-            lineages.append(_judge(Compute(), config["judge"], config.get("judge_model")))
-        except InputError:
-            lineages.append(_of_stored_name(config["judge"]))
+    judge = config.get("judge")
+    if judge:
+        lineages.append(
+            _judge(Compute(), judge, config.get("judge_model")) if is_url(judge) else _of_stored_name(judge)
+        )
     return Lineage.of(*lineages)
 
 

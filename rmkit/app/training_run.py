@@ -159,6 +159,8 @@ class TrainingRun:
             self.train, self.held_out = corpus.split(options.eval_share, most, self._split_seed())
             log.info(f"{len(self.held_out)} rows are held out, by prompt.")
 
+        if isinstance(options, Offline) and options.keep_best:
+            self.add_to_lineage(self.held_out_lineage.used("picked").passed_on("selected_by"))
         self.run.record(Result(metrics={"train_rows": len(self.train)}))
         # A reward model's own evaluation reports the overlap with the training data.
         self.run.record(check_data(corpus, separate if generative else None, audit_command(options, options.model)))

@@ -21,7 +21,13 @@ from rmkit.training.tasks.dpo import DpoTask
 def _reference_cache(job: TrainingRun, reference: Engine) -> ReferenceCache:
     """Keyed by all that decides the reference's log-probs, apart from the tokens."""
     weights = (job.reference or job.pretrained).fingerprint()
-    numerics = [job.runtime.hardware.describe(), reference.name, job.options.load_in_4bit, job.options.lora]
+    numerics = [
+        job.runtime.hardware.describe(),
+        reference.name,
+        reference.has_fp8,
+        job.options.load_in_4bit,
+        job.options.lora,
+    ]
     return ReferenceCache(digest([weights, numerics]))
 
 

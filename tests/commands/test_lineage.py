@@ -14,10 +14,11 @@ import transformers
 
 import rmkit
 from rmkit.app.independence import why_not_independent
-from rmkit.app.lineage import model_lineage
+from rmkit.app.lineage import model_lineage, reward_lineage
 from rmkit.app.seen_prompts import seen_among, trained_prompts
 from rmkit.data.example import Example
 from rmkit.models.pretrained import Pretrained
+from rmkit.options.compute import Compute
 from rmkit.results.lineage import Lineage
 from tests import tiny
 
@@ -173,6 +174,27 @@ def test_pairs_that_a_reward_picked_do_not_certify_dpo(run, round_one):
 
     seen_by_start = [row | {"prompt": f"say {number}"} for number, row in enumerate(labelled)]
     assert run("dpo", **settings, eval_data=seen_by_start).decision == "unproven"
+
+
+@slow
+def test_a_monitor_certifies_unless_it_is_in_the_lineage_or_chose_the_step(run, round_one, tmp_path):
+    settings = {"model": round_one.start, "data": prompts(700, 764), "eval_data": prompts(800, 860), "preflight": False}
+    settings |= {"max_new_tokens": 4, "max_steps": 6, "batch_size": 16, "learning_rate": 2e-3, "num_generations": 4}
+    settings |= {"reward_model": round_one.red, "monitor_reward": round_one.not_blue}
+    assert run("online_dpo", **settings).decision == "ship"
+    copy = f"{shutil.copy(round_one.red.rpartition(':')[0], tmp_path / 'second_opinion.py')}:red"
+    for less in ({"monitor_reward": copy}, {"keep_best": True, "eval_steps": 3}, {"eval_data": prompts(0, 60)}):
+        result = run("online_dpo", **settings | less)
+        assert (result.decision, result.metrics["monitor_reward_gain_low"] > 0) == ("unproven", True), less
+
+
+def test_a_served_reward_is_known_by_what_is_served_and_not_by_its_port(run, world):
+    def served(name):
+        health = {"lineage": rmkit.Scorer(world.reward(name)).lineage.as_text()}
+        return reward_lineage(Compute(), ["http://localhost:8000"], SimpleNamespace(health=health))
+
+    assert why_not_independent(picked_by(world.reward("good"), run), served("good"))
+    assert not why_not_independent(served("length").passed_on("picked"), served("good"))
 
 
 def test_a_function_is_known_under_any_name_and_within_a_sum(run, tmp_path):

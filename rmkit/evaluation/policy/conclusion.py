@@ -16,7 +16,7 @@ from rmkit.evaluation.policy.win_rate import WinRates, measure_wins
 from rmkit.evaluation.statistics import rate
 from rmkit.results.decision import DO_NOT_SHIP, SHIP, UNPROVEN, Decision, effect_of
 from rmkit.results.findings import Finding
-from rmkit.results.findings.policy import NO_INDEPENDENT_EVIDENCE, SEEN_PROMPTS, TOO_LITTLE_EVIDENCE
+from rmkit.results.findings.policy import NO_INDEPENDENT_EVIDENCE, SEEN_PROMPTS, TOO_LITTLE_EVIDENCE, WORSE
 from rmkit.results.result import Result
 
 TRAINED_AGAINST = "it was trained against the reward that picks the winner"
@@ -112,8 +112,10 @@ def _overlap(rows: Sequence[ComparedAnswers], held_out: WinRates, every: WinRate
         )
     if held_out.is_better and held_out.win_rate.clusters >= FEWEST_PROMPTS:
         return Result(metrics=metrics, findings=[SEEN_PROMPTS(message, severity="info", effect=None)])
-    losses = held_out.findings(f"{wording.other}, on new prompts,") if held_out.is_worse and not every.is_worse else []
-    return Result(metrics=metrics, findings=[SEEN_PROMPTS(message), *losses], decision=UNPROVEN)
+    findings = [SEEN_PROMPTS(message)]
+    if held_out.is_worse and not every.is_worse:
+        findings.append(WORSE(f"On the prompts that it was not trained on, the policy loses to {wording.other}."))
+    return Result(metrics=metrics, findings=findings, decision=UNPROVEN)
 
 
 def _independent_evidence(held_out: Sequence[ComparedAnswers], examination: Examination, bars: Bars) -> list[Evidence]:

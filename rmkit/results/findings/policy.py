@@ -87,6 +87,14 @@ REWARD_WAIVERS = declare(
     meaning="It may pay for those edits, which whoever trained it took for real gains.",
     fix="Nothing, if they are real gains here too.",
 )
+OWN_PICKS = declare(
+    "own-picks",
+    "warning",
+    threshold="`eval-rm` measures a reward on rows whose lineage says that the same reward picked them.",
+    meaning="Its accuracy on its own choices says nothing of whether they are good.",
+    fix="Evaluate it on labels from people, or from another reward.",
+    effect="unproven",
+)
 LINEAGE_INCOMPLETE = declare(
     "lineage-incomplete",
     "warning",
