@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from rmkit.data.example import BadRow, Example, Text, words
 from rmkit.data.layouts import cells
-from rmkit.data.layouts.fields import Fields
+from rmkit.data.layouts.fields import NAMES, Fields
 from rmkit.data.layouts.row import Row
 from rmkit.data.layouts.splitting import ends_with_answer_marker
 from rmkit.data.remarks import Kind
@@ -70,9 +71,16 @@ def find_nested_question(row: Fields) -> None:
         row.mapped = {"options": f"{name}.choices", **row.mapped, "prompt": f"{name}.stem"}
 
 
+@lru_cache(256)
+def _may_name_options(keys: tuple[str, ...]) -> bool:
+    return any(key in NAMES["options"] or OPTION_NAME.fullmatch(key) for key in keys)
+
+
 def add_options(row: Row, example: Example) -> None:
     """List the row's options after its question, unless the prompt has them. Their columns stay with the row."""
-    if row.mapped.get("options") == "" or not words(example.prompt).strip():
+    if not row.mapped.get("options") and ("options" in row.mapped or not _may_name_options(tuple(row.names))):
+        return
+    if not words(example.prompt).strip():
         return
     names = [row.name("options") or ""]
     if "options" not in row.mapped and any(column_key(path).startswith(f"{names[0]}.") for path in row.mapped.values()):

@@ -165,8 +165,8 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, dialect: Dialect) -> str:
         messages = chat.messages or as_turns("", "user")
-        if chat.continues and is_open_thought(messages[-1]["content"]):
-            text = self._render_open_thought(chat, dialect)
+        if chat.continues and messages[-1]["content"].lstrip().startswith(THINK_OPEN):
+            text = self._render_begun_thought(chat, dialect)
             if text:
                 return text
         try:
@@ -184,14 +184,16 @@ class ChatTemplate:
             cause = str(error)[:MOST_ERROR_CHARACTERS].rstrip(".")
             raise BadRow(f"the chat template refuses a conversation of {roles}: {cause}") from error
 
-    def _render_open_thought(self, chat: Chat, dialect: Dialect) -> str:
-        """Templates take reasoning that has not closed for the answer, and may put empty reasoning before it.
+    def _render_begun_thought(self, chat: Chat, dialect: Dialect) -> str:
+        """The answer is finished, rendered and cut again. The text is empty if the template drops reasoning.
 
-        So it is closed, rendered and cut again. The text is empty if the template drops reasoning.
+        `continue_final_message` fails where a template rewrites the tags. And a template takes reasoning that has not
+        closed for the answer, so it may put empty reasoning before it.
         """
         *earlier, begun = chat.messages
-        closed: Message = {**begun, "content": f"{begun['content']}{CUT}{THINK_CLOSE}{REPLY['content']}"}
-        return self._renderer(dialect)(replace(chat, messages=[*earlier, closed], continues=False)).rpartition(CUT)[0]
+        ending = THINK_CLOSE + REPLY["content"] if is_open_thought(begun["content"]) else ""
+        finished: Message = {**begun, "content": begun["content"] + CUT + ending}
+        return self._renderer(dialect)(replace(chat, messages=[*earlier, finished], continues=False)).rpartition(CUT)[0]
 
     def _renderer(self, dialect: Dialect) -> Callable[[Chat], str]:
         def render_or_empty(chat: Chat) -> str:

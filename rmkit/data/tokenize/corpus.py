@@ -81,9 +81,9 @@ def _write(folder: Path, source: Source, parts: list[Part], encode: ChunkEncoder
 
 
 def _software() -> list[str]:
-    """What else decides the trees: this package's code, and the libraries that render and tokenise."""
+    """What else decides the trees: this package's code, and the libraries that decode, render and tokenise."""
     code = [file.read_text("utf-8") for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return code + [metadata.version(name) for name in ("transformers", "tokenizers", "trl")]
+    return code + [metadata.version(name) for name in ("transformers", "tokenizers", "trl", "jinja2", "chardet")]
 
 
 @dataclass

@@ -37,7 +37,7 @@ class Chat:
 
     def before(self, turn: int) -> Chat:
         """What the model is shown when it is about to write this turn."""
-        return replace(self, messages=self.messages[:turn], generation_prompt=True)
+        return replace(self, messages=self.messages[:turn], generation_prompt=True, continues=False)
 
     def through(self, turn: int) -> Chat:
         """The conversation, had it ended with this turn."""

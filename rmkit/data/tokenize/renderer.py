@@ -19,6 +19,7 @@ from rmkit.data.tokenize.turns import TurnFormat
 SYSTEM: Message = {"role": "system", "content": "Sss"}
 # A prompt that ends in one of these, or in a letter or digit, gives no sign that the answer begins.
 SENTENCE_ENDS = ".?!\"')。？！"
+LONG_BLANK = re.compile(r"(?<!\s)\s{64,}")  # longer than any in a template's own text
 
 
 @dataclass
@@ -350,5 +351,10 @@ def _after_opening(begun: Message, prompt: str, text: str, turn_start: int) -> i
 
 
 def _spans(located: Located, turns: range) -> list[Span]:
-    """The words of these turns. A tool's name is part of its call's frame."""
-    return [span for piece, span in located.spans.items() if piece.turn in turns and piece.kind != TOOL_CALL]
+    """The words of the prompt's turns, or of those after it. A tool's name is part of its call's frame."""
+    spans = [span for piece, span in located.spans.items() if piece.turn in turns and piece.kind != TOOL_CALL]
+    # A piece leaves out the whitespace around it, of which a model that degenerates writes any amount.
+    asked = turns.start or turns.stop
+    prompt_end = max((end for piece, (_, end) in located.spans.items() if piece.turn < asked), default=0)
+    blanks = [found.span() for found in LONG_BLANK.finditer(located.text)]
+    return spans + [blank for blank in blanks if (blank[0] > prompt_end) == (turns.start > 0)]

@@ -66,6 +66,16 @@ def test_begun_reasoning_is_continued_as_reasoning(name):
     assert (answer.reasoning, answer.text) == ("Hmm, tides.", "Seaward")
 
 
+@pytest.mark.parametrize("name", ["qwen3", "glm4_7", "deepseekv3_v4"])
+def test_an_answer_may_be_begun_after_its_reasoning(name):
+    encoder = templates.encoder(name, True)
+    example = begun("<think>\nHmm\n</think>\n\nSo", " seaward")
+    assert "So[[ seaward" in shown(encoder, encoder.encode([example])[0])
+    answer = sampled(encoder, example, " seaward")
+    assert answer.text.endswith("So seaward")
+    assert ("Whither" in answer.text, answer.stray_token) == (False, None)
+
+
 def test_a_space_that_the_template_trims_is_not_doubled():
     encoder = templates.encoder("llama3", True)
     assert sampled(encoder, begun("Answer: "), " 42").text == "Answer: 42"

@@ -16,7 +16,7 @@ from rmkit.data.tokenize.encoder import Encoder
 from rmkit.data.tokenize.rendering import Rendering, choose_rendering
 from rmkit.data.tree import Tree, cut
 from rmkit.errors import InputError
-from tests import tiny
+from tests import templates, tiny
 
 SMOL, T5, BERT = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small", "distilbert/distilbert-base-uncased"
 FAMILIES = ["tiny", "tiny with BOS", *(pytest.param(name, marks=pytest.mark.hub) for name in (SMOL, T5, BERT))]
@@ -224,3 +224,15 @@ def test_cut_keeps_every_item_within_the_budget(sizes, budget):
     runs = cut(sizes, budget)
     assert [i for run in runs for i in run] == list(range(len(sizes)))
     assert all(len(run) == 1 or sum(sizes[i] for i in run) <= budget for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [("Hi", " " * 900 + "a"), ("Hi", "a" + "\n" * 900), ("Hi", "\n" * 900), ("Hi" + " " * 900, "a")],
+    ids=["leading", "trailing", "blank", "in the prompt"],
+)
+def test_whitespace_around_a_message_can_be_cut_for_scoring(prompt, answer):
+    encoder = templates.encoder("qwen2_5", False).with_limit(200)
+    ((tree,),) = encoder.for_scoring([Example(prompt, [answer])])
+    assert tree.longest == 200
+    assert tree.path(0).tolist().count(encoder.turn_end) == 3

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rmkit.data.example import Example
 from rmkit.data.reader import Source
 from tests import templates
 from tests.data.reading import write_rows
@@ -72,3 +73,16 @@ def test_a_whole_chat_that_one_user_typed_stays_text(tmp_path):
     ordinary, _, typed = fed(tmp_path, encoder, [[user("Whence")], [user("<b>Whither</b>")], [user(CHAT)]])
     assert encoder.tokenizer.decode(typed) == rendered("qwen2_5", [user(CHAT)])
     assert typed.count(encoder.turn_end) == ordinary.count(encoder.turn_end)
+
+
+@pytest.mark.slow
+def test_no_template_wraps_its_own_rendering_or_takes_a_question_for_one():
+    wrong = []
+    for name in templates.NAMES:
+        encoder = templates.encoder(name, True)
+        text = encoder.prompt_text(Example([user("Whither")]))
+        for example in (Example(text), Example([user(text)], may_be_rendered=True)):
+            if encoder.prompt_text(example) != text:
+                wrong.append((name, example.is_chat, text))
+        assert encoder.is_templated(Example("Whither")), name
+    assert not wrong
