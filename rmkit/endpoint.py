@@ -14,7 +14,7 @@ import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -221,22 +221,25 @@ class Endpoint:
     @contextmanager
     def connect(self, concurrency: int) -> Iterator[Start]:
         """Gives a function that starts a request. Leaving the block cancels those that are still in flight."""
-        client = httpx.AsyncClient(
-            base_url=self._address,
-            headers={"Accept": "application/json", "User-Agent": "rmkit", **self._key.headers()},
-            trust_env=False,  # no proxy and no .netrc
-            follow_redirects=False,
-            verify=_trusted_certificates(),
-            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-            # A server may close an idle connection just as it is reused, and only a retry mends that.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=concurrency if self.retries else 0),
-        )
         futures: set[Future[Response]] = set()
-        with start_blocking_portal(name="rmkit-endpoint") as portal, portal.wrap_async_context_manager(client):
+        # A client for each slot: the work of httpx's pool grows with the square of its connections.
+        idle: list[httpx.AsyncClient] = []
+        with (
+            start_blocking_portal(name="rmkit-endpoint") as portal,
+            portal.wrap_async_context_manager(AsyncExitStack()) as clients,
+        ):
             slots = portal.call(anyio.Semaphore, concurrency)
 
+            async def respond(request: Request) -> Response:
+                async with slots:
+                    client = idle.pop() if idle else await clients.enter_async_context(self._client())
+                    try:
+                        return await self._within_timeout(client, request)
+                    finally:
+                        idle.append(client)
+
             def start(request: Request) -> Future[Response]:
-                future = portal.start_task_soon(self._respond, client, slots, request)
+                future = portal.start_task_soon(respond, request)
                 futures.add(future)
                 future.add_done_callback(futures.discard)
                 return future
@@ -246,10 +249,21 @@ class Endpoint:
             finally:
                 portal.call(_cancel, futures)
 
-    async def _respond(self, client: httpx.AsyncClient, slots: anyio.Semaphore, request: Request) -> Response:
-        async with slots:
-            with anyio.move_on_after(self.timeout):
-                return await self._retried(client, request)
+    def _client(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            base_url=self._address,
+            headers={"Accept": "application/json", "User-Agent": "rmkit", **self._key.headers()},
+            trust_env=False,  # no proxy and no .netrc
+            follow_redirects=False,
+            verify=_trusted_certificates(),
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            # A server may close an idle connection just as it is reused, and only a retry mends that.
+            limits=httpx.Limits(max_keepalive_connections=1 if self.retries else 0),
+        )
+
+    async def _within_timeout(self, client: httpx.AsyncClient, request: Request) -> Response:
+        with anyio.move_on_after(self.timeout):
+            return await self._retried(client, request)
         raise RunError(
             f"{self.name} gave no {self._role.gives} within {self.timeout:g} s. "
             f"Check the server and its load, or raise {self._role.flag}-timeout."

@@ -213,9 +213,13 @@ def test_a_wait_is_logged_and_bounded(server, monkeypatch, caplog):
 
 @pytest.mark.slow
 def test_sigterm_ends_a_wait_and_the_finished_steps_are_saved(server, run, world, tmp_path):
+    def alphabetical(request):
+        first, _, second = request.text.partition("Answer A: ")[2].partition("\n\nAnswer B: ")
+        return completion("A" if first < second else "B")
+
     def reply(request):
         if len(server.requests) <= 2:  # the first step's pair, in both orders
-            return completion("A" if len(server.requests) == 1 else "B")
+            return alphabetical(request)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
         return server.hang(request)
 
@@ -225,7 +229,7 @@ def test_sigterm_ends_a_wait_and_the_finished_steps_are_saved(server, run, world
     with pytest.raises(RunError, match="SIGTERM"):
         run("online_dpo", **options, judge_timeout=60)
     assert len(list(tmp_path.glob("run/checkpoints/step-*"))) == 1
-    del server.reply
+    server.reply = alphabetical
     assert len(run("online_dpo", **options, resume=True).steps()) == 2
 
 
