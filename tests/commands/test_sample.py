@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -18,7 +19,8 @@ def text_of(response):
 
 
 def longer(completions):
-    return [len(text_of(completion)) for completion in completions]
+    """Parsing may trim a sample's spaces or join its broken bytes, so those do not count."""
+    return [len(re.findall("[!-~]", text_of(completion))) for completion in completions]
 
 
 def as_number(completions):
@@ -42,7 +44,7 @@ def sampling(world):
 def test_unfinished_answers_are_never_chosen_and_the_files_are_data(run, world, sampling):
     from trl.data_utils import is_conversational
 
-    result = run("sample", **sampling, monitor_reward=world.rm, min_reward=0, seed=1)
+    result = run("sample", **sampling, monitor_reward=world.rm, min_reward=0)
     best, pairs, ranked = outputs(result)
     with_best = [row for row in ranked if any(row["finished"])]
     assert len(ranked) == 12
@@ -50,9 +52,7 @@ def test_unfinished_answers_are_never_chosen_and_the_files_are_data(run, world, 
     finished = [
         [text for text, ended in zip(row["responses"], row["finished"], strict=True) if ended] for row in with_best
     ]
-    assert [row["completion"] for row in best] == [
-        max(texts, key=lambda text: len(text_of(text))) for texts in finished
-    ]
+    assert [row["completion"] for row in best] == [max(texts, key=lambda text: longer([text])) for texts in finished]
     lengths = [longer(texts) for texts in finished]
     wanted = [[max(group), min(group)] for group in lengths if max(group) > min(group)]
     assert [longer([row["chosen"], row["rejected"]]) for row in pairs] == wanted
