@@ -181,6 +181,12 @@ class Pretrained:
                 f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
             ) from error
         base.revision = self.adapter.get("revision")
+        link = self.record.get("links", {}).get("base", {})
+        if dependency.weights == "unknown" and "tensors" in link:  # the user has named it anew, perhaps on the Hub
+            files = [base.file("config.json"), *base.weight_files()]
+            change = files[0] and change_since(link, files[0].parent)
+            if change:
+                raise DependencyChangedError(self.path, "base", dependency.spec, change)
         return base
 
     @cached_property

@@ -11,6 +11,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import date, datetime
+from decimal import Decimal
 from typing import Any, Literal
 
 import numpy as np
@@ -37,6 +39,26 @@ JUDGE_ROUNDING = (0.4, 0.1)  # a few close pairs
 Json = dict[str, Any]
 Outcome = Literal["same", "changed", "unknown"]
 
+# What a table's cell can hold and JSON cannot: how each is written as text, and read back.
+CELL_TYPES: dict[str, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+    "datetime": (datetime.isoformat, datetime.fromisoformat),
+    "date": (date.isoformat, date.fromisoformat),
+    "Decimal": (str, Decimal),
+    "bytes": (bytes.hex, bytes.fromhex),
+}
+TAG = "rmkit_type"
+
+
+def _tagged(value: Any) -> Json:
+    kind = type(value).__name__
+    if kind not in CELL_TYPES:
+        raise TypeError(kind)
+    return {TAG: kind, "text": CELL_TYPES[kind][0](value)}
+
+
+def _untagged(fields: Json) -> Any:
+    return CELL_TYPES[fields[TAG]][1](fields["text"]) if TAG in fields else fields
+
 
 @dataclass(frozen=True)
 class _Call:
@@ -44,6 +66,11 @@ class _Call:
     ids: SampledIds
     training: TrainingProgress | None
     scores: Sequence[Scores]
+
+    @property
+    def distinct_scores(self) -> int:
+        scores = np.concatenate(self.scores)
+        return len(np.unique(scores[~np.isnan(scores)]))
 
     def shortened_for(self, reward: Reward) -> _Call:
         """A function may compare the answers of a call with each other, so it is given all of them again."""
@@ -55,10 +82,12 @@ class _Call:
         return _Call(self.examples[:count], self.ids and self.ids[:count], self.training, self.scores[:count])
 
     def as_json(self) -> Json | None:
-        """None if a column holds something that JSON would change, such as a date."""
-        examples = [asdict(example) for example in self.examples]
+        """None if a column holds something that would not come back as it is."""
+        fields = [asdict(example) for example in self.examples]
         try:
-            if repr(json.loads(json.dumps(examples))) != repr(examples):
+            examples = json.dumps(fields, default=_tagged)
+            restored = json.loads(examples, object_hook=_untagged)
+            if restored != fields and repr(restored) != repr(fields):  # NaN is equal only by its repr
                 return None
         except (TypeError, ValueError):
             return None
@@ -71,7 +100,7 @@ class _Call:
 
     @classmethod
     def from_json(cls, stored: Json) -> _Call:
-        examples = [Example(**fields) for fields in stored["examples"]]
+        examples = [Example(**fields) for fields in json.loads(stored["examples"], object_hook=_untagged)]
         training = stored["training"] and TrainingProgress(**stored["training"])
         return cls(examples, stored["ids"], training, [np.array(scores, float) for scores in stored["scores"]])
 
@@ -85,7 +114,7 @@ class Testimony:
 
 
 class _Member:
-    """One reward of a sum, with its first call and its latest."""
+    """One reward of a sum, with its first call and a recent one."""
 
     def __init__(self, reward: Reward) -> None:
         self.reward = reward
@@ -96,7 +125,12 @@ class _Member:
         return variables(self.reward.function) if isinstance(self.reward, FunctionReward) else []
 
     def note(self, call: _Call) -> None:
-        self._calls = [*self._calls[:1], call.shortened_for(self.reward)]
+        """Equal scores say little: a sparse reward gives them, and so does one whose service is down."""
+        call = call.shortened_for(self.reward)
+        if not call.distinct_scores:
+            return
+        if len(self._calls) < 2 or call.distinct_scores > 1 or self._calls[1].distinct_scores == 1:
+            self._calls = [*self._calls[:1], call]
 
     def as_json(self) -> Json:
         now = {variable.name: variable for variable in self._variables()}
@@ -107,7 +141,7 @@ class _Member:
         }
 
     def testify(self, stored: Json) -> Testimony:
-        name = self.reward.name
+        name = repr(self.reward.name)
         found = self._variables()
         differing = {key for key, mark in self._at_start.items() if stored["at_start"].get(key, mark) != mark}
         state = set(stored["state"])
@@ -150,14 +184,14 @@ class _Member:
 
 def compare(stored: Scores, ask: Callable[[], Scores], rounding: tuple[float, float], most_asks: int) -> Outcome:
     """Whether `stored` could have come from `ask`, which may be random. A change within its noise goes unseen."""
-    numbers = stored[~np.isnan(stored)] if not np.isnan(stored).all() else np.zeros(1)
-    allowed = rounding[0] * numbers.std() + rounding[1] * np.abs(numbers).mean()
-    missing = numbers.min() - np.ptp(numbers) - 1  # "does not apply" counts as a score of its own
-    stored = np.nan_to_num(stored, nan=missing)
+    was_scored = ~np.isnan(stored)  # a function often returns None for a passing failure
+    stored = stored[was_scored]
+    allowed = rounding[0] * stored.std() + rounding[1] * np.abs(stored).mean()
+    missing = stored.min() - np.ptp(stored) - 1
 
     asked: list[Scores] = []
     for scores in _asks(ask, most_asks):
-        asked.append(np.nan_to_num(scores, nan=missing))
+        asked.append(np.nan_to_num(scores[was_scored], nan=missing))
         if np.sqrt(np.mean((stored - asked[-1]) ** 2)) <= allowed:
             return "same"
         usual = np.median(asked, axis=0)
@@ -234,7 +268,7 @@ class WitnessedReward(Reward):
     def testify(self, stored: Sequence[Json]) -> list[Testimony]:
         """For each member, whether it is the one that `stored` came from. Call this before anything is scored."""
         if len(stored) != len(self._members):
-            return [Testimony("changed", f"{self.name} has another number of members")]
+            return [Testimony("changed", f"{self.name!r} has another number of members")]
         earlier_notes = self._reward.notes.copy()
         testimonies = [member.testify(witnesses) for member, witnesses in zip(self._members, stored, strict=True)]
         self._notes_of_witnesses = self._reward.notes - earlier_notes

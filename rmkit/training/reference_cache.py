@@ -10,11 +10,13 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from rmkit.console import is_main_process
+from rmkit.console import is_main_process, log
+from rmkit.data.example import digest
 from rmkit.data.tree import Tree
 from rmkit.distributed.processes import World
 from rmkit.engine.base import Engine
 from rmkit.results.cache import cache_folder
+from rmkit.results.folder import versions
 
 LOCK_TIMEOUT_SECONDS = 600
 
@@ -38,7 +40,7 @@ class ReferenceCache:
     """Log-probs by tokens. `key` must cover the reference's weights, precision and engine."""
 
     def __init__(self, key: str) -> None:
-        self._path = cache_folder("reference") / f"{key}.sqlite"
+        self._path = cache_folder("reference") / f"{digest([key, versions()])}.sqlite"
         self._logps: dict[bytes, NDArray[np.float32]] = {}
 
     def __getitem__(self, tree: Tree) -> NDArray[np.float32]:
@@ -50,6 +52,8 @@ class ReferenceCache:
         stored = self._read(by_key) if is_main_process() else {}
         stored = world.gather(stored)[0]  # all must see the same entries, or their shares of the rest would differ
         missing = [key for key in by_key if key not in stored]
+        if stored:
+            log.info(f"The reference's log-probs of {len(stored)} rows come from the cache: its files are the same.")
         with reference.forward("reference"):
             logps = summed_logps(reference, [by_key[key] for key in missing], world)
         computed = {key: values.tobytes() for key, values in zip(missing, logps, strict=True)}

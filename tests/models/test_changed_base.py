@@ -156,6 +156,17 @@ def test_every_command_refuses_a_row_that_the_signature_misses(project, run, wor
 
 
 @pytest.mark.slow
+def test_a_base_that_is_named_anew_is_checked_too(project, monkeypatch):
+    monkeypatch.chdir(project)
+    forms.edit_json(project / "rm/model/adapter_config.json", base_model_name_or_path="elsewhere")
+    base = (project / "base").rename(project / "elsewhere")
+    assert not load(project / "rm", scorer=True)[1]
+    tensors(one_value)(base)
+    with pytest.raises(InputError, match=EMBEDDINGS):
+        load(project / "rm", scorer=True)
+
+
+@pytest.mark.slow
 def test_a_resumed_run_sees_one_value_of_a_large_starting_model(project, monkeypatch):
     monkeypatch.setattr("rmkit.models.pretrained.SMALL_FILE_BYTES", 100_000)
     base = Pretrained.find(str(project / "base"))

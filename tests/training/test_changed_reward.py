@@ -6,6 +6,8 @@ import re
 import threading
 import time
 from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -110,6 +112,29 @@ def test_an_object_that_was_edited_since_is_seen_and_its_timeout_is_free():
     reward = Capped()
     assert outcome(reward, lambda: vars(reward).update(_weight=3) or reward) == "changed"
     assert outcome(Capped(), lambda: Capped(timeout=99)) == "same"
+
+
+@pytest.mark.parametrize("fallback", [None, 0.0])
+def test_an_outage_before_the_stop_is_no_change_and_hides_none(fallback):
+    def failing(completions, trainer_state):
+        return lengths(completions) if trainer_state.global_step < 6 else [fallback] * len(completions)
+
+    assert outcome(failing, lambda: rounded(1)) == "same"
+    assert outcome(failing, lambda: rounded(2)) == "changed"
+
+
+def test_a_stored_call_gives_back_the_cells_of_a_table():
+    columns = {"day": date(2020, 1, 2), "at": datetime(2020, 1, 2, 3), "price": Decimal("1.10"), "raw": b"\xff"}
+
+    def witnessed(sign):
+        def reward(day, at, price, raw):
+            return [sign * (day[0].day + at[0].hour + float(price[0]) + raw[0][0])]
+
+        return WitnessedReward(FunctionReward(reward))
+
+    (first := witnessed(1))([Example("q", ["a"], columns=columns)])
+    stored = json.loads(json.dumps(first.as_json()))
+    assert [witnessed(sign).testify(stored)[0].outcome for sign in (1, -1)] == ["same", "changed"]
 
 
 def counting(scale):

@@ -42,4 +42,7 @@ def _verdict(entries: Mapping[str, CheckEntry], decision: Decision) -> str:
         tally = f"{len(failed)} of {len(entries)} checks failed ({', '.join(failed)})."
     else:
         tally = "No check regressed or missed a threshold, but that is not enough."
-    return f"{LABELS[decision]}. {name}: {reason_in(entries[name].verdict)} {tally}"
+    entry = entries[name]
+    messages = [problem.removeprefix(f"{name}: ") for problem in entry.problems]
+    reason = reason_in(entry.verdict, [*messages, *(finding.message for finding in entry.warnings)])
+    return f"{LABELS[decision]}. {name}: {reason} {tally}"
