@@ -123,6 +123,7 @@ class UserModules:
         """The standard library stays first, or a neighbour called random.py would break every worker process."""
         folders = list(map(str, self._search))
         if self._comes_last:
+            folders = [folder for folder in folders if folder not in sys.path]
             sys.path.extend(folders)
             return folders
         standard = [entry for entry in sys.path if Path(entry) in (STANDARD_LIBRARY, STANDARD_LIBRARY / "lib-dynload")]

@@ -28,6 +28,7 @@ FIX = (
     "Check that it can match, with `rmkit score` on a few answers. If the chat template writes <think> itself, an "
     "answer holds only </think>. A member that guards against something rare can stay as it is."
 )
+FIX_IF_EARNED = "Check that it can give less, with `rmkit score` on a bad answer. If so, it can stay as a guard."
 
 
 def short_names(names: Sequence[str]) -> list[str]:
@@ -88,7 +89,7 @@ def member_findings(notes: Counter[str], fewest_answers: int = FEWEST_ANSWERS) -
             yield REWARD_MISSING(f"{member} returned None for all {seen[NONE]} answers.")
         elif len(values) == 1 and values != [OTHER] and answers >= fewest_answers:
             message = f"{member} gave {float(values[0]):g} to all {answers} answers that it scored."
-            yield CONSTANT_REWARD(message, severity="warning", fix=FIX)
+            yield CONSTANT_REWARD(message, severity="warning", fix=FIX_IF_EARNED if float(values[0]) > 0 else FIX)
         elif values and seen[TIED] >= max(FEWEST_PROMPTS, fewest_answers):
             message = f"{member} varies between prompts, but never between the answers to any of {seen[TIED]} prompts."
             yield CONSTANT_REWARD(message, severity="warning", fix="Check that it reads the answer.")

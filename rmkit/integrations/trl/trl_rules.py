@@ -196,7 +196,7 @@ TRL_RULES: dict[str, Rule] = {
         """learning_rate num_train_epochs lr_scheduler_type warmup_steps weight_decay adam_beta1 adam_beta2 adam_epsilon
         max_grad_norm seed max_length beta loss_weights label_smoothing discopop_tau precompute_ref_log_probs
         center_rewards_coefficient max_new_tokens temperature top_k top_p missing_eos_penalty reward_weights lora_r
-        lora_alpha load_in_4bit gradient_checkpointing trust_remote_code judge""",
+        lora_alpha load_in_4bit gradient_checkpointing trust_remote_code judge router_aux_loss_coef""",
     ),
     "model_name_or_path": _model("model", "model_revision"),
     "reward_model_path": _model("reward_model", "reward_model_revision"),
@@ -257,7 +257,7 @@ TRL_RULES: dict[str, Rule] = {
         only(False),
         """use_rslora use_dora load_in_8bit use_bnb_nested_quant use_weighting sync_ref_model ld_alpha min_p
         generation_kwargs model_init_kwargs lora_target_parameters neftune_noise_alpha label_smoothing_factor
-        lr_scheduler_kwargs optim_args optim_target_modules dataloader_drop_last router_aux_loss_coef eos_token
+        lr_scheduler_kwargs optim_args optim_target_modules dataloader_drop_last eos_token
         data_seed rpo_alpha group_by_length datasets ignore_data_skip accelerator_config parallelism_config
         vllm_structured_outputs_regex""",
     ),
