@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ PRODUCTS = {
     "clean.jsonl": "The input without the removed rows, to train on.",
 }
 MODEL = "The trained model, with its model card. Pass this run's folder as --model to use it."
+FIXED_COPY = "The copy of the model that --fix corrected. Check it with `rmkit check-sft`."
 RECORD_FOLDERS = ("checkpoints", "tensorboard", "inputs")  # their contents come and go while a run trains
 NOT_FOR_READING = ("report.html", "progress.jsonl")
 
@@ -32,7 +34,17 @@ class Product(NamedTuple):
 def products(run: Run) -> list[Product]:
     """The model or the data that the run made."""
     made = [Product(run.path / "model", MODEL)] if has_own_model(run) else []
+    made += [Product(path, FIXED_COPY) for path in _fixed_copy(run)]
     return made + [Product(path, PRODUCTS[path.name]) for path in own_run_files(run) if path.name in PRODUCTS]
+
+
+def _fixed_copy(run: Run) -> list[Path]:
+    """It lies outside the run's folder, and may have moved with it."""
+    stored = run.summary.get("details", {}).get("fixed_copy")
+    if not stored:
+        return []
+    moved = os.path.normpath(run.path.absolute() / os.path.relpath(stored, run.summary["folder"]))
+    return [path for path in map(Path, (moved, stored)) if path.is_dir()][:1]
 
 
 def records(run: Run) -> list[Path]:

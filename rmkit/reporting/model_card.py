@@ -90,7 +90,8 @@ def _results(run: Run) -> list[str]:
         for line in headlines_of(run.command, run.metrics)
     ]
     if rows:
-        lines += ["", "| Held out | Value | 95% interval | Baseline |", "|---|---|---|---|", *rows]
+        measured_on = "Not all held out" if run.metrics.get("prompt_overlap") else "Held out"
+        lines += ["", f"| {measured_on} | Value | 95% interval | Baseline |", "|---|---|---|---|", *rows]
     warnings = dict.fromkeys(finding.code for finding in run.findings if finding.severity != "info")
     if warnings:
         lines += ["", *(f"- Warning: `{code}`" for code in warnings)]

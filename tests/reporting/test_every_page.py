@@ -43,7 +43,7 @@ def project(world, tmp_path_factory):
         "score": {"model": length, "data": test},
         "audit": {"model": world.lm, "data": world.pairs, "folds": 2, "repeats": 1, "max_steps": 1},
         "train-sft": training | {"max_new_tokens": 4},
-        "check-sft": answering,
+        "check-sft": answering | {"fix": folder / "fixed"},
         "dpo": training,
         "online-dpo": online,
         "grpo": online,
@@ -130,7 +130,9 @@ def test_products_stop_tokens_gains_and_terms_are_there(show, project):
     page = show(project / "audit/report.html")
     assert page.inner_text(".products a") == "clean.jsonl"
     assert "suspicion is the probability" in page.inner_text("main")
-    assert "<|im_end|>" in show(project / "check-sft/report.html").inner_text("header .subjects")
+    page = show(project / "check-sft/report.html")
+    assert "<|im_end|>" in page.inner_text("header .subjects")
+    assert project / "fixed" in linked_paths(page)
     for command in ("online-dpo", "grpo", "compare", "sample"):
         gain = rmkit.Run.open(project / command).metrics["reward_gain"]
         assert f"{gain:+.3g}" in show(project / command / "report.html").locator(".tiles .value").all_inner_texts()
