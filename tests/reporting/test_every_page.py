@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 import pytest
 
 import rmkit
-from rmkit.reporting import figures
+from rmkit.reporting import figures, history
 from rmkit.reporting.layouts import LAYOUTS
 from rmkit.results.decision import LABELS, effect_of
 from tests import tiny
@@ -53,6 +53,7 @@ def project(world, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(figures, "example_charts", lambda *_: ())
         patch.setattr(figures, "training_charts", lambda *_: ())
+        patch.setattr(history, "TRENDS", {})
         for command in COMMANDS:
             place = {} if command == "inspect" else {"device": "cpu"}
             getattr(rmkit, command.replace("-", "_"))(out=folder / command, **options[command], **place)
@@ -81,32 +82,20 @@ def unfold(page):
     page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
 
 
-@pytest.mark.parametrize("name", [*RUNS, "ranking"])
-def test_links_resolve_shares_stay_in_range_and_no_column_is_off_the_phone(show, project, name):
-    linked = set()
-    for file in pages_of(project / name):
-        page = show(file)
-        unfold(page)
-        linked |= linked_paths(page)
-        assert page.locator("header .subjects dd").count() > 0
-        text = page.inner_text("main")
-        assert all(0 <= float(share) <= 100 for share in re.findall(r"(?<![\w.])(-?[\d.]+)%", text))
-        for ends in re.findall(r"([+-][\d.]+) to ([+-][\d.]+) pt|points \(95% interval (\S+) to (\S+)\)", text):
-            assert all(abs(float(end)) <= 100 for end in ends if end)
-        right_edges = page.locator("table:not(.grid) td").evaluate_all(
-            "cells => cells.map(cell => cell.getBoundingClientRect().right)"
-        )
-        assert max(right_edges, default=0) <= page.viewport_size["width"]
-
-    assert [path for path in linked if not path.exists()] == []
-    made = {path for path in (project / name).iterdir() if not path.name.startswith(".") and path.suffix != ".html"}
-    assert {path.name for path in made if not any(link.is_relative_to(path) for link in linked)} <= {"progress.jsonl"}
+def assert_shares_are_in_range(page):
+    text = page.inner_text("main")
+    assert all(0 <= float(share) <= 100 for share in re.findall(r"(?<![\w.])(-?[\d.]+)%", text))
+    for ends in re.findall(r"([+-][\d.]+) to ([+-][\d.]+) pt|points \(95% interval (\S+) to (\S+)\)", text):
+        assert all(abs(float(end)) <= 100 for end in ends if end)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_the_top_names_the_models_and_gives_the_reason(show, project, name):
-    run = rmkit.Run.open(project / name)
-    page = show(run.report)
+def assert_no_column_is_off_the_screen(page):
+    cells = page.locator("table:not(.grid) td")
+    right_edges = cells.evaluate_all("cells => cells.map(cell => cell.getBoundingClientRect().right)")
+    assert max(right_edges, default=0) <= page.viewport_size["width"]
+
+
+def assert_top_names_the_models(page, run):
     top = page.text_content("header .subjects")
     configs = [run.config]
     if run.command == "nightly":
@@ -114,6 +103,8 @@ def test_the_top_names_the_models_and_gives_the_reason(show, project, name):
     for value in (config.get(option) or [] for config in configs for option in NAMED_OPTIONS):
         assert all(name in top for name in (value if isinstance(value, list) else [value]))
 
+
+def assert_worst_comes_first(page, run):
     gravities = [GRAVITY[effect_of(finding)] for finding in run.findings]
     assert gravities == sorted(gravities)
     if run.findings:
@@ -121,6 +112,26 @@ def test_the_top_names_the_models_and_gives_the_reason(show, project, name):
     first_line = page.text_content("h1")
     if run.decision in ("unproven", "do-not-ship") and run.status != "broken":
         assert first_line.startswith(LABELS[run.decision]) or "Nothing was held out" in first_line
+
+
+@pytest.mark.parametrize("name", [*RUNS, "ranking"])
+def test_a_page_says_what_it_is_about_fits_a_phone_and_links_every_file(show, project, name):
+    run = None if name == "ranking" else rmkit.Run.open(project / name)
+    linked = set()
+    for file in pages_of(project / name):
+        page = show(file)
+        unfold(page)
+        linked |= linked_paths(page)
+        assert page.locator("header .subjects dd").count() > 0
+        assert_shares_are_in_range(page)
+        assert_no_column_is_off_the_screen(page)
+        if run and file == run.report:
+            assert_top_names_the_models(page, run)
+            assert_worst_comes_first(page, run)
+
+    assert [path for path in linked if not path.exists()] == []
+    made = {path for path in (project / name).iterdir() if not path.name.startswith(".") and path.suffix != ".html"}
+    assert {path.name for path in made if not any(link.is_relative_to(path) for link in linked)} <= {"progress.jsonl"}
 
 
 def test_products_stop_tokens_gains_and_terms_are_there(show, project):
