@@ -138,7 +138,7 @@ def stored_verdict(summary: Mapping[str, Any]) -> str:
     findings = stored_findings(summary)
     reasons = _reasons(decision, findings)
     if summary["command"] == "nightly" and decision and decision != SHIP and not (reasons or _LABEL.match(verdict)):
-        return f"{LABELS[decision]}. No check regressed, but not every check is shown to be fit to ship."
+        return f"{LABELS[decision]}. {verdict.removesuffix('.')}, but passing is not enough to ship."
     if reasons and not _without_label(verdict).startswith(tuple(reasons)):
         verdict = _without_label(verdict)
     return agreeing_verdict(verdict, None, decision, findings)
