@@ -17,7 +17,7 @@ from rmkit.results.result import Result
 
 DATA = Path(__file__).parents[1] / "app" / "demo_data"
 FINAL_METRICS = ("before/", "after/", "win_rate", "reward_gain")
-FINAL_FACTS = ("data", "engine", "hardware")
+FINAL_FACTS = ("data", "engine", "hardware", "lineage")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _outcome(last: Run) -> Result:
         decision=last.decision,
         metrics={name: value for name, value in last.metrics.items() if name.startswith(FINAL_METRICS)},
         findings=[*deciding, DEMO_DATA(message)],
-        facts={name: last.summary[name] for name in FINAL_FACTS},
+        facts={name: last.summary[name] for name in FINAL_FACTS if name in last.summary},
         rows=map(_StoredRow, last.examples()),
     )
 
