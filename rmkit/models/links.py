@@ -111,7 +111,7 @@ def _code_that_reads(config_class: type) -> str:
 
 
 def _flat(fields: Mapping[Any, Any], prefix: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
-    flat = {}
+    flat: dict[tuple[str, ...], Any] = {}
     for name, value in fields.items():
         path = (*prefix, str(name))
         if isinstance(value, dict):

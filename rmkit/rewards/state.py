@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import copy
 import inspect
+import operator
 import random
 import re
-import site
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,8 +22,9 @@ import numpy as np
 import torch
 
 from rmkit.data.example import digest
+from rmkit.rewards.user_modules import INSTALLED
 
-LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+LIBRARY_FOLDERS = (*INSTALLED, Path(__file__).parents[1])
 SCALARS = (str, bytes, int, float, type(None), Enum, re.Pattern, np.generic)
 CONTAINERS = (list, dict, set, deque)
 GENERATORS = (random.Random, np.random.Generator)
@@ -54,7 +54,7 @@ class Variable:
             return digest(repr(value))
         if isinstance(value, np.ndarray) and value.size <= MOST_ITEMS and not value.dtype.hasobject:
             return digest(value.tolist())
-        if isinstance(value, set | frozenset) and len(value) <= MOST_ITEMS:
+        if isinstance(value, set | frozenset | dict) and len(value) <= MOST_ITEMS:
             return digest(sorted(Variable("", item).mark for item in value))
         if isinstance(value, (*CONTAINERS, tuple, frozenset)):
             return f"{len(value)} items"
@@ -68,7 +68,7 @@ class Variable:
 
 def variables(function: Callable[..., Any]) -> list[Variable]:
     """All that the function reaches through the user's own code. Libraries' objects are not opened."""
-    found = []
+    found: list[Variable] = []
     seen = set()
     waiting = deque([(Variable("", function), 0)])
     while waiting and len(found) < MOST_VARIABLES:
@@ -88,11 +88,10 @@ def _inside(outer: Variable) -> Iterator[Variable]:
         return Variable(f"{outer.name}.{name}".lstrip("."), item, assign, is_setting)
 
     if isinstance(value, dict | list | tuple | deque):
-        if len(value) <= MOST_ITEMS:
-            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                if isinstance(key, str | int):
-                    assign = None if isinstance(value, tuple) else partial(value.__setitem__, key)  # type: ignore[arg-type]
-                    yield inner(key, item, assign)
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in list(items) if len(value) <= MOST_ITEMS else ():
+            if isinstance(key, str | int):
+                yield inner(key, item, None if isinstance(value, tuple) else partial(operator.setitem, value, key))
     elif isinstance(value, partial):
         yield Variable(outer.name, value.func)
         for key, item in [*enumerate(value.args), *value.keywords.items()]:
@@ -110,11 +109,19 @@ def _inside(outer: Variable) -> Iterator[Variable]:
     elif _is_users(type(value)) and not isinstance(value, SCALARS):
         parameters = _constructor_parameters(type(value))
         is_the_reward = outer.is_setting or not outer.name
-        for name, item in list(getattr(value, "__dict__", {}).items()):
+        for name, item in _attributes(value).items():
             is_setting = is_the_reward and name.lstrip("_") in parameters
-            yield inner(name, item, partial(vars(value).__setitem__, name), is_setting)
+            yield inner(name, item, partial(object.__setattr__, value, name), is_setting)
         for kind in type(value).__mro__:
             yield inner(kind.__name__, kind, is_setting=False)
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots. No property is run."""
+    members = [member for kind in type(instance).__mro__ for member in vars(kind).values()]
+    slots = [member.__name__ for member in members if inspect.ismemberdescriptor(member)]
+    filled = {name: getattr(instance, name) for name in slots if hasattr(instance, name) and not name.startswith("__")}
+    return filled | getattr(instance, "__dict__", {})
 
 
 def _of_function(function: FunctionType) -> Iterator[tuple[str, Any, Callable[[Any], None] | None]]:
@@ -143,7 +150,7 @@ def _constructor_parameters(kind: type) -> set[str]:
 
 
 def _is_library_file(file: str) -> bool:
-    return file.startswith((*LIBRARY_FOLDERS, str(Path(__file__).parents[1]) + "/", "<frozen"))
+    return file.startswith("<frozen") or any(map(Path(file).is_relative_to, LIBRARY_FOLDERS))
 
 
 def _is_users(definition: ModuleType | type) -> bool:

@@ -60,6 +60,14 @@ class Capped:
         return self._weight * np.minimum(lengths(completions), self.cap)
 
 
+@dataclass(slots=True, frozen=True)
+class Slotted:
+    unused_so_far: dict
+
+    def __call__(self, completions):
+        return lengths(completions)
+
+
 def weighted(completions, weights):
     return weights["length"] * np.minimum(lengths(completions), weights["cap"])
 
@@ -92,6 +100,7 @@ CHANGES = {
     "a setting that no stored answer shows": (Capped, lambda: Capped(cap=2000)),
     "a bound method": (lambda: Capped().score, lambda: Capped(cap=2000).score),
     "a partial": tuple(partial(partial, weighted, weights={"length": 1, "cap": cap}) for cap in (1000, 2000)),
+    "slots": (lambda: Slotted({"a": 1}), lambda: Slotted({"b": 1})),
     "a closure": (lambda: closure(["cat"]), lambda: closure(["dog"])),
     "under noise": (lambda: noisy(1), lambda: noisy(2)),
     "a few late answers": (lambda: late(0), lambda: late(5)),

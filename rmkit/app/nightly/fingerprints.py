@@ -19,6 +19,7 @@ from rmkit.evaluation.reward.benchmarks import BENCHMARKS
 from rmkit.hardware import Hardware
 from rmkit.models.pretrained import Pretrained
 from rmkit.options.paths import FILE_OR_TEXT_OPTIONS
+from rmkit.options.policy_checks import CheckSftOptions
 from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.options.rewards import Judging
 from rmkit.options.suite import MODEL_OPTIONS, CheckOptions
@@ -82,7 +83,8 @@ def _doubt(options: CheckOptions, names: list[str]) -> str:
     """Code can read any file, variable or service, and a few inputs that score alike do not vouch for the others."""
     if any(map(is_url, names)):
         return "a server can change behind its URL"
-    if any(map(is_function_spec, names)) or getattr(options, "metric", ()) or options.trust_remote_code:
+    has_metrics = isinstance(options, CheckSftOptions) and bool(options.metric)
+    if any(map(is_function_spec, names)) or has_metrics or options.trust_remote_code:
         return "it runs code that is not rmkit's, which can depend on anything"
     if not options.data:
         return "a benchmark can change on the Hub"
