@@ -21,6 +21,8 @@ def is_function_spec(spec: str) -> bool:
 
 def describe_error(error: BaseException) -> str:
     """An exception from the user's code, with the place that raised it."""
+    if isinstance(error, SyntaxError) and str(error.filename).endswith(".py"):  # it names its own place
+        return f"{type(error).__name__}: {clipped(str(error))}"
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {clipped(str(error))} ({place.filename}, line {place.lineno})"
 

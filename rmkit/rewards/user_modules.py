@@ -107,34 +107,39 @@ class UserModules:
             hidden = _take(self._names)
             sys.modules.update(self._modules)
             known = set(sys.modules)
-            added = self._extend_path()
+            path = list(sys.path)
+            sys.path[:] = self._search_path(path)
             self._is_importable = True
             try:
                 yield
             finally:
                 self._is_importable = False
+                sys.path[:] = path + self._keep_folders(path)
                 self._keep(set(sys.modules) - known)
                 sys.modules.update(hidden)
-                for entry in added:
-                    with suppress(ValueError):
-                        sys.path.remove(entry)
 
-    def _extend_path(self) -> list[str]:
+    def _search_path(self, path: list[str]) -> list[str]:
         """The standard library stays first, or a neighbour called random.py would break every worker process."""
         folders = list(map(str, self._search))
         if self._comes_last:
-            folders = [folder for folder in folders if folder not in sys.path]
-            sys.path.extend(folders)
-            return folders
-        standard = [entry for entry in sys.path if Path(entry) in (STANDARD_LIBRARY, STANDARD_LIBRARY / "lib-dynload")]
-        sys.path[:0] = standard + folders
-        return standard + folders
+            return path + folders
+        standard = [entry for entry in path if Path(entry) in (STANDARD_LIBRARY, STANDARD_LIBRARY / "lib-dynload")]
+        return standard + folders + path
+
+    def _keep_folders(self, path: list[str]) -> list[str]:
+        """What the user's code added to `path` is its own too. Returns what libraries added."""
+        added = {entry: Path(entry).absolute() for entry in sys.path if entry not in path}
+        own = [folder for folder in added.values() if not _is_installed(folder) and folder not in self._search]
+        self._search[:0] = own
+        return [entry for entry, folder in added.items() if folder not in self._search]
 
     def _keep(self, new_names: set[str]) -> None:
         """Take this folder's modules out of `sys.modules`."""
         for name in new_names:
             places = _places(getattr(sys.modules.get(name), "__spec__", None))
             if "." in name or name in OWN_PACKAGES or not places or any(map(_is_installed, places)):
+                continue
+            if _has_compiled_code(name):
                 continue
             is_neighbour = any(place.parent in self._search for place in places)
             (self._names if is_neighbour else _from_elsewhere).add(name)
@@ -184,8 +189,9 @@ def _places(spec: ModuleSpec | None) -> list[Path]:
     """A module's file, or a package's folders."""
     if spec is None:
         return []
-    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
-    return [Path(place) for place in places if place]
+    if spec.submodule_search_locations:
+        return [Path(place) for place in spec.submodule_search_locations]
+    return [Path(spec.origin)] if spec.has_location and spec.origin else []
 
 
 def _is_installed(place: Path) -> bool:

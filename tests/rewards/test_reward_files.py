@@ -73,6 +73,12 @@ def test_a_pool_finds_the_function_wherever_its_file_is(load, start):
     assert all(sys.modules[name] is module for name, module in libraries.items())
 
 
+def test_a_folder_that_a_file_adds_to_the_path_is_its_own(load):
+    code = "import sys\nsys.path.insert(0, __file__[:-4] + 'lib')\nimport util\nreward = lambda completions: [util.N]"
+    rewards = [load({f"{n}/r.py": code, f"{n}/lib/util.py": f"N = {n}"}) for n in (1, 2)]
+    assert [score(reward) for reward in rewards] == [1, 2]
+
+
 def test_functions_of_one_folder_share_its_modules(load):
     counting = "CALLS = []\ndef one(completions): CALLS.append(1); return [len(CALLS)]\ntwo = one"
     rewards = [load({"first.py": counting}, "one"), load({"first.py": None}, "two")]
