@@ -60,6 +60,14 @@ def _inputs_at_risk(path: Path, options: Output) -> list[Input]:
     return inputs
 
 
+def check_early(command: str, options: Output) -> None:
+    """Refuse an --out that would destroy something, before any model is looked for. The claim checks it in full."""
+    if options.out:
+        path = Path(options.out).expanduser()
+        own_config = real_path(path) / "config.yaml"
+        check_run_destination(path, command, [item for item in inputs_of(options) if item.path != own_config])
+
+
 def _check(path: Path, command: str, options: Output) -> Run | None:
     settle_model(path / "model")
     earlier = check_run_destination(path, command, _inputs_at_risk(path, options))

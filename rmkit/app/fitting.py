@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TypeVar
 
 from rmkit.console import log
 from rmkit.models.loading import count_weights
@@ -17,8 +16,6 @@ from rmkit.options.reward_checks import Scoring
 from rmkit.options.reward_training import TrainRmOptions
 from rmkit.options.rewards import Rewarding
 from rmkit.options.training import Training
-
-OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 def _idle_for_rewards(options: Rewarding) -> Iterator[tuple[str, str]]:
@@ -42,7 +39,7 @@ def _report_idle(options: Options, name: str, reason: str, deciding: tuple[str, 
         log.warning(notice)
 
 
-def fitted(options: OptionsT) -> OptionsT:
+def fitted(options: Options) -> Options:
     """The options with the defaults for their model's size. One that has no effect on these models is refused."""
     if isinstance(options, Rewarding):
         for name, reason in _idle_for_rewards(options):

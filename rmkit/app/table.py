@@ -18,6 +18,7 @@ from rmkit.options.base import Options
 from rmkit.options.compute import Compute
 from rmkit.options.deciding import Deciding
 from rmkit.options.inspect import InspectOptions
+from rmkit.options.rates import Learning
 from rmkit.options.sample import SampleOptions
 from rmkit.options.serve import ServeOptions
 from rmkit.results.record import Run
@@ -48,7 +49,7 @@ class Command:
             with imported("rmkit.commands." + self.name.replace("-", "_")) as module:
                 for notice in options.left_out.values():
                     log.warning(notice)
-                run = module.main(_fitted(options))
+                run = module.main(_fitted(self.name, options))
         except (InputError, RunError, KeyboardInterrupt):
             raise
         except BaseException as error:  # a stray sys.exit(0) must not pass for success
@@ -56,11 +57,14 @@ class Command:
         return replace(run, fail_on=options.fail_on) if isinstance(options, Deciding) else run
 
 
-def _fitted(options: Options) -> Options:
+def _fitted(command: str, options: Options) -> Options:
     if not isinstance(options, Compute):  # it runs no model, and must not wait for torch
         return options
+    from rmkit.app.claiming import check_early
     from rmkit.app.fitting import fitted
 
+    if isinstance(options, Learning):
+        check_early(command, options)
     return fitted(options)
 
 

@@ -131,7 +131,7 @@ class StockEngine(Engine):
         forwards = len(groups)
         if self.settings.sharded_over is not None:  # every forward is a collective, so all must run as many
             forwards = max(self.settings.sharded_over.gather(forwards))
-        outputs = []
+        outputs: list[Tensor] = []
         for group in groups + [groups[0]] * (forwards - len(groups)):
             if self._rope_switch and self._rope_switch.dynamic:
                 internals.reset_dynamic_rope(self.inner)

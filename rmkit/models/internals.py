@@ -86,7 +86,7 @@ def keep_4bit_layout(model: Network) -> None:
 
 def forget_weight_conversions(model: Network) -> None:
     """Keep `save_pretrained` from undoing the steps that loaded quantised weights, as transformers 5.17 tries to."""
-    vars(model).pop("_weight_conversions", None)
+    model._weight_conversions = None
 
 
 def was_conv1d(module: nn.Module) -> bool:
