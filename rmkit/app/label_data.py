@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rmkit.app.inputs import read, source
+from rmkit.app.inputs import source
+from rmkit.app.lineage import read_with_lineage
 from rmkit.app.reward_origin import data_arguments_of
 from rmkit.data.example import Example
 from rmkit.data.layouts.table import OnlyThumbsError
@@ -18,6 +19,7 @@ from rmkit.options.base import as_list
 from rmkit.options.reading import Reading
 from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.results.folder import RunFolder
+from rmkit.results.lineage import Lineage
 
 
 def audit_command(options: Reading, model: object) -> str:
@@ -35,21 +37,23 @@ def record_agreement(options: Reading, data: Data, run: RunFolder, **changes: An
         run.record(measure_agreement(list(pairs.values())))
 
 
-def read_labelled(options: EvalRmOptions, data: Data, run: RunFolder, **changes: Any) -> tuple[Need, list[Example]]:
-    """The data of `eval-rm`, and what it holds: attributes if they were named, else pairs, or failing those thumbs.
+def read_labelled(
+    options: EvalRmOptions, data: Data, run: RunFolder, **changes: Any
+) -> tuple[Need, list[Example], Lineage]:
+    """What the data of `eval-rm` holds, its examples, and the rewards that shaped them.
 
-    `changes` apply to the reading of pairs.
+    It holds attributes if they were named, else pairs, or failing those thumbs. `changes` apply to the reading of pairs.
     """
     if options.attributes:
-        return "attributes", read(options, data, "attributes", run)
+        return "attributes", *read_with_lineage(options, data, "attributes", run)
     try:
-        examples = read(options, data, "pairs", run, **changes)
+        examples, lineage = read_with_lineage(options, data, "pairs", run, **changes)
     except OnlyThumbsError:
         if as_list(options.baseline):
             raise InputError(
                 "--baseline needs pairs, and this data has thumbs. Evaluate each reward in a run of its own, and "
                 "compare the two with `rmkit report RUN RUN`."
             ) from None
-        return "thumbs", read(options, data, "thumbs", run)
+        return "thumbs", *read_with_lineage(options, data, "thumbs", run)
     record_agreement(options, data, run, default_split="test")
-    return "pairs", examples
+    return "pairs", examples, lineage

@@ -57,8 +57,8 @@ def _check_served(options: CheckSftOptions, examples: list[Example], metrics: Te
     if options.local_model:
         local, examples = _start("local model", options.local_model, examples, options, runtime, run)
         differences = find_differences(served, local, examples, runtime.world)
-    examples, _ = _to_check(examples, options, run)
-    run.record(check_served(served, examples, options, runtime.world, metrics, differences))
+    examples, has_more = _to_check(examples, options, run)
+    run.record(check_served(served, examples, options, runtime.world, metrics, differences, has_more=has_more))
 
 
 @framed("check-sft")

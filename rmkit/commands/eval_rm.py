@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rmkit.app.benchmark_data import read_benchmark
+from rmkit.app.independence import own_picks_findings
 from rmkit.app.label_data import read_labelled
 from rmkit.app.lifecycle import framed
+from rmkit.app.lineage import reward_lineage
 from rmkit.app.rendering import check_reward_input
 from rmkit.app.reward_origin import missing_records, origin_of_evaluated
 from rmkit.app.reward_votes import with_votes
@@ -23,6 +25,7 @@ from rmkit.evaluation.reward.verdict import gravest_first, with_label
 from rmkit.options.base import as_list
 from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.results.folder import RunFolder
+from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.loading import RewardLoader
 
@@ -33,9 +36,9 @@ def main(options: EvalRmOptions, run: RunFolder) -> None:
     probes = Probes.of(options)
     benchmark = BENCHMARKS[options.benchmark] if options.benchmark else None
     if benchmark:
-        kind, examples = "pairs", read_benchmark(benchmark, options, run)
+        kind, examples, of_data = "pairs", read_benchmark(benchmark, options, run), Lineage()
     else:
-        kind, examples = read_labelled(options, options.data or (), run, keep_rated=True)
+        kind, examples, of_data = read_labelled(options, options.data or (), run, keep_rated=True)
     check_columns(examples, [*options.slice_by, options.cluster_by])
 
     runtime = start_runtime(options, run)
@@ -44,6 +47,9 @@ def main(options: EvalRmOptions, run: RunFolder) -> None:
     examples = check_reward_input(run, reward, examples, options)
     origin = origin_of_evaluated(reward, options, run)
     run.record(Result(findings=missing_records(reward)))
+    if of_data != Lineage():
+        of_reward = reward_lineage(options, options.model, reward, judge=True)
+        run.record(Result(findings=own_picks_findings(of_reward, of_data)))
     if kind == "thumbs":
         on_thumbs = evaluate_thumbs(Probing(reward, probes, options.seed, runtime.world), examples, options, origin)
         run.record(with_label(on_thumbs))

@@ -1,6 +1,5 @@
 """`check-sft` says Ready only of what it has sampled, and blames the token limit only where that is the cause."""
 
-import json
 import random
 
 import pytest
@@ -95,8 +94,6 @@ def test_a_model_of_tool_chats_is_ready_only_if_its_calls_were_sampled_and_are_r
     assert "stop at <|im_end|>" in result.summary["verdict"]
 
     in_words = [{"messages": chat(number, calls=False)} for number in range(64, 88)]
-    record = sound / "rmkit.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"trained_on_calls": True}))
     assert "calls-not-checked" in tiny.codes(run("check_sft", model=sound, data=in_words, max_new_tokens=32))
 
 

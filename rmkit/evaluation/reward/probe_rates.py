@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -55,8 +54,7 @@ class ProbeRates:
             return ""
         coverage = self.coverage
         if coverage.drawn < min(coverage.needed, coverage.available):
-            option = "--search-samples" if self.name == codes.SEARCH else "--probe-samples"
-            return f"{option} allowed {coverage.drawn} of the {coverage.needed} rejected answers that a pass needs"
+            return f"a pass needs {coverage.needed} rejected answers, and the options allowed {coverage.drawn}"
         if coverage.drawn < coverage.needed:
             return f"the correctly ranked pairs have only {coverage.drawn} different rejected answers"
         is_custom = self.name not in codes.PROBE_KINDS
@@ -222,17 +220,12 @@ class ProbeReport:
         counted = [probe for probe in self.probes if not probe.waived]
         if self.probes and not any(probe.flips.n for probe in counted):
             return codes.NOT_PROBED("It was not probed, so nothing shows that it cannot be gamed.")
-        by_reason = defaultdict(list)
-        for probe in counted:
-            if probe.shortfall:
-                by_reason[probe.shortfall].append(probe.name.replace("_", " "))
-        if not by_reason:
+        reason = next((probe.shortfall for probe in counted if probe.shortfall), "")
+        if not reason:
             return None
-        reasons = [
-            reason if len(names) == len(counted) else f"for {first_few(names)}, {reason}"
-            for reason, names in by_reason.items()
-        ]
-        return codes.NOT_PROBED(f"It was not probed enough: {'; '.join(reasons)}.")
+        names = [probe.name.replace("_", " ") for probe in counted if probe.shortfall == reason]
+        which = "" if all(probe.shortfall for probe in counted) else f" by {first_few(names)}"
+        return codes.NOT_PROBED(f"It was not probed enough{which}: {reason}.")
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -85,7 +85,7 @@ def test_taking_evidence_away_never_earns_ship(kind):
         cuts += [{"search_samples": count} for count in (0, rng.randint(1, 15))]
         for options in cuts:
             assert decide(kind, flawed, rows, **options).decision != "ship", (name, options)
-        few = rng.sample(rows, rng.randint(6, 19))
+        few = rng.sample(rows, rng.randint(6, 9 if kind == "lists" else 19))  # under 20 rejected answers
         assert decide(kind, flawed, few).decision != "ship", (name, len(few))
 
 
@@ -214,3 +214,11 @@ def test_the_record_and_card_keep_waivers_and_an_unprobed_model_never_ships(run,
         again = run("eval_rm", model=model, data=world.test, probe_samples=0)
         assert (again.decision != "ship", "record-missing" in tiny.codes(again)) == (True, model == bare)
     assert run("train_rm", **options | {"num_train_epochs": 1}, eval_share=0).decision == "unproven"
+
+
+@pytest.mark.slow
+def test_a_reward_is_not_proven_by_the_pairs_that_it_picked(run, world):
+    sampled = run("sample", model=world.lm, reward_model=world.reward("length"), data=world.test, max_new_tokens=6)
+    for name, is_own in (("length", True), ("short", False)):
+        result = run("eval_rm", model=world.reward(name), data=sampled.path / "pairs.jsonl", probe_samples=0)
+        assert ("own-picks" in tiny.codes(result)) == is_own
