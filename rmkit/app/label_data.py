@@ -42,7 +42,7 @@ def read_labelled(
 ) -> tuple[Need, list[Example], Lineage]:
     """What the data of `eval-rm` holds, its examples, and the rewards that shaped them.
 
-    It holds attributes if they were named, else pairs, or failing those thumbs. `changes` apply to the reading of pairs.
+    It holds attributes if they were named, else pairs, or failing those thumbs. `changes` apply to reading pairs.
     """
     if options.attributes:
         return "attributes", *read_with_lineage(options, data, "attributes", run)

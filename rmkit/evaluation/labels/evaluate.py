@@ -16,6 +16,7 @@ from rmkit.evaluation.labels.attributes import RatedPrompt, joined_by_prompt, me
 from rmkit.evaluation.labels.thumbs import ThumbedResponse, area_under_curve, measure_thumbs
 from rmkit.evaluation.reward.diagnosis import unscored_finding
 from rmkit.evaluation.reward.evaluate import RewardEvaluation
+from rmkit.evaluation.reward.members import score_rows
 from rmkit.evaluation.reward.origin import Origin
 from rmkit.evaluation.reward.probe_rates import ProbeReport
 from rmkit.evaluation.reward.probing import Probing
@@ -43,13 +44,12 @@ def evaluate_attributes(
     names = list(options.attributes)
     weights = options.weights_by_attribute
     prompts = joined_by_prompt(examples)
+    scored = score_rows(reward, prompts, world)
+    scores = [np.array(row.scores) for row in scored]
     if isinstance(reward, AttributeReward) and reward.weights.keys() >= set(names):
         weights = {name: reward.weights[name] for name in names}
-        rated = reward.rate_all(prompts, world)
-        scores = [row for row, _ in rated]
-        tables = [np.array([[outputs[name] for name in names] for outputs in by_name]) for _, by_name in rated]
+        tables = [np.array([[outputs[name] for name in names] for outputs in row.attribute_scores]) for row in scored]
     else:
-        scores = reward.score_all(prompts, world)
         tables = [np.repeat(row[:, None], len(names), axis=1) for row in scores]
     rows = [
         RatedPrompt(example, names, table, row.tolist())

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
-from rmkit.evaluation.reward.rows import ScoredExample
+from rmkit.evaluation.reward.rows import LONG_LIST, ScoredExample
 from rmkit.evaluation.statistics import average, rate_over
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings.reward import SUMMED_REWARDS
@@ -42,18 +43,46 @@ def score_rows(
     reward: Reward, examples: Sequence[Example], world: World, cluster_by: str | None = None
 ) -> list[ScoredExample]:
     """A row for each example. Those of an ensemble hold its members' scores too."""
+    by_example = [_pieces(example) if reward.encoders and not reward.pairwise else [example] for example in examples]
+    scored = iter(_score_whole(reward, [piece for pieces in by_example for piece in pieces], world))
+    rows = []
+    for example, pieces in zip(examples, by_example, strict=True):
+        parts = [next(scored) for _ in pieces]
+        row = ScoredExample.of(example, chain(*(part.scores for part in parts)), cluster_by)
+        by_member = zip(*(part.member_scores for part in parts), strict=True)
+        attribute_scores = [by_name for part in parts for by_name in part.attribute_scores]
+        member_scores = [list(chain(*scores)) for scores in by_member]
+        rows.append(replace(row, member_scores=member_scores, attribute_scores=attribute_scores))
+    return rows
+
+
+def _pieces(example: Example) -> list[Example]:
+    """A model scores an example in one pass, whose cost can grow faster than its number of responses."""
+    if len(example.responses) <= LONG_LIST:
+        return [example]
+    pieces = []
+    for start in range(0, len(example.responses), LONG_LIST):
+        part = slice(start, start + LONG_LIST)
+        columns = example.response_columns[part] if example.response_columns else None
+        pieces.append(
+            replace(example, responses=example.responses[part], ranks=example.ranks[part], response_columns=columns)
+        )
+    return pieces
+
+
+def _score_whole(reward: Reward, examples: Sequence[Example], world: World) -> list[ScoredExample]:
     if isinstance(reward, AttributeReward):
         return [
-            replace(ScoredExample.of(example, scores, cluster_by), attribute_scores=by_name)
+            replace(ScoredExample.of(example, scores), attribute_scores=by_name)
             for example, (scores, by_name) in zip(examples, reward.rate_all(examples, world), strict=True)
         ]
     ensemble = as_ensemble(reward)
     if ensemble is None:
         scored = reward.score_all(examples, world)
-        return [ScoredExample.of(example, row, cluster_by) for example, row in zip(examples, scored, strict=True)]
+        return [ScoredExample.of(example, row) for example, row in zip(examples, scored, strict=True)]
     rows = []
     for example, table in zip(examples, _WithMembers(ensemble).score_all(examples, world), strict=True):
-        rows.append(replace(ScoredExample.of(example, table[0], cluster_by), member_scores=table[1:].tolist()))
+        rows.append(replace(ScoredExample.of(example, table[0]), member_scores=table[1:].tolist()))
     return rows
 
 

@@ -218,7 +218,8 @@ def test_the_record_and_card_keep_waivers_and_an_unprobed_model_never_ships(run,
 
 @pytest.mark.slow
 def test_a_reward_is_not_proven_by_the_pairs_that_it_picked(run, world):
-    sampled = run("sample", model=world.lm, reward_model=world.reward("length"), data=world.test, max_new_tokens=6)
+    prompts = [{"prompt": f"q{number}", "responses": ["a cat", "a red cat"]} for number in range(12)]
+    sampled = run("sample", reward_model=world.reward("length"), data=prompts)
     for name, is_own in (("length", True), ("short", False)):
         result = run("eval_rm", model=world.reward(name), data=sampled.path / "pairs.jsonl", probe_samples=0)
         assert ("own-picks" in tiny.codes(result)) == is_own

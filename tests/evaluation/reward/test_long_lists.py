@@ -49,3 +49,12 @@ def test_rated_rows_are_sliced_by_each_rows_own_column(run):
     assert [metrics[f"accuracy/model/{model}"] for model in "abc"] == [0.5, 0.5, 0]
     with pytest.raises(InputError, match="differ in that column"):
         run("eval_rm", model=overrates_c, data=rows, cluster_by="model")
+
+
+@pytest.mark.slow
+def test_a_model_scores_a_long_list_as_it_scores_each_response_alone(run, world):
+    rng = random.Random(0)
+    rows = [{"prompt": "q", "response": f" {number} cat", "score": rng.randint(1, 5)} for number in range(300)]
+    (row,) = run("eval_rm", model=world.rm, data=rows, probe_samples=0).examples()
+    singles = run("score", model=world.rm, data=[{"prompt": "q", "completion": text} for text in row["responses"]])
+    assert row["scores"] == pytest.approx([single["score"] for single in singles.examples()], abs=1e-4)

@@ -72,7 +72,7 @@ def test_only_the_final_words_of_a_chat_answer_are_edited(evaluate):
     answers = [[{"role": "assistant", "content": text, "reasoning_content": "hm"}] for text in PAIRS[0][1:]]
     result = evaluate(score, [Example(prompt, answers, [0, 1])])
     assert {messages[-1]["reasoning_content"] for messages in seen} == {"hm"}
-    assert "why? it is bad, no. 0" in {messages[-1]["content"] for messages in seen}
+    assert "why? it is bad, no. 0" in {messages[-1]["content"].rpartition("</think>")[2].strip() for messages in seen}
     assert "flip/other_answer" not in result.metrics  # there is no other prompt
 
 
