@@ -145,7 +145,7 @@ def model_marks(model: Pretrained) -> list[str]:
 
 def standing_of(model: Pretrained) -> dict[str, Any]:
     """A reward model's decision and probes, under their names in its record."""
-    known = {key: model.record[key] for key in ("decision", "failed_probes", "waived_probes") if key in model.record}
+    known = {key: value for key, value in model.record.items() if key in ("decision", "failed_probes", "waived_probes")}
     run = earlier_run(model) if model.record.get("scorer") and "decision" not in known else None
     if run is None or Path(model.path).name != "model":  # a run's decision says nothing of its checkpoints
         return known

@@ -243,8 +243,8 @@ class TrainingRun:
         )
         if scorer:
             # All checkpoints of a run are one reward, and so is the run made again with other settings.
-            marks = [digest([self._provenance.identity, options.seed])]
-            self.describe_model(arrays={TRAINING_HASHES: self.train.hashes}, scorer=True, **{MARKS: marks})
+            self.note_in_record(MARKS, [digest([self._provenance.identity, options.seed])])
+            self.describe_model(arrays={TRAINING_HASHES: self.train.hashes}, scorer=True)
         else:
             ancestors = [model for model in (self.pretrained, self.reference) if model]
             own = self.train.hashes[:, 0]
@@ -258,7 +258,7 @@ class TrainingRun:
                 scorer=False,
             )
             if self.pretrained.record.get(TRAINED_ON_CALLS):
-                self.describe_model(**{TRAINED_ON_CALLS: True})
+                self.note_in_record(TRAINED_ON_CALLS, True)
         return self.model
 
     def describe_model(self, *, stops: Sequence[int] = (), arrays: Arrays | None = None, **notes: Any) -> None:
@@ -270,6 +270,10 @@ class TrainingRun:
         self._description = ModelDescription(
             stops or known.stops, {**known.arrays, **(arrays or {})}, {**known.notes, **notes}
         )
+
+    def note_in_record(self, key: str, value: Any) -> None:
+        """Add one key to the model's rmkit.json."""
+        self.describe_model(**{key: value})
 
     def _model_record(self) -> dict[str, Any]:
         options = self.options

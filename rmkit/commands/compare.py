@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rmkit.app.contestants import check_has_references, contestant, may_descend_from
 from rmkit.app.independence import lost_record_findings, warn_of_flaws, why_cannot_certify, why_data_cannot_certify
 from rmkit.app.lifecycle import framed
-from rmkit.app.lineage import as_reward, read_with_lineage, reward_lineage
+from rmkit.app.lineage import as_reward, model_lineage, read_with_lineage, reward_lineage
 from rmkit.app.runtime import start_runtime
 from rmkit.app.seen_prompts import seen_among, trained_prompts
+from rmkit.data.example import Example
 from rmkit.evaluation.policy.baseline import Contest, compare_with_baseline, reference_candidates
 from rmkit.evaluation.policy.conclusion import Bars
 from rmkit.evaluation.policy.examination import examine, examine_against_references
+from rmkit.models.pretrained import Pretrained
 from rmkit.options.base import as_list
 from rmkit.options.policy_checks import CompareOptions
 from rmkit.results.decision import SHIP
@@ -19,6 +23,29 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import LINEAGE, Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.loading import RewardLoader
+
+
+def _bars(
+    policy: Pretrained | None,
+    reward: Lineage,
+    data: Lineage,
+    examples: Sequence[Example],
+    options: CompareOptions,
+    run: RunFolder,
+) -> Bars:
+    """What may not speak for the policy. Its lineage is recorded in the run."""
+    itself = Lineage()
+    seen: frozenset[str] = frozenset()
+    if policy:
+        run.record(Result(facts={LINEAGE: model_lineage(policy).as_json()}))
+        itself = as_reward(policy)  # a policy can be its own reward, or its own judge
+        seen = seen_among(examples, trained_prompts(policy))
+    if options.trained_on_reward is False:  # the user vouches for what a lost record would have said
+        reward = Lineage(rewards=reward.rewards)
+    else:
+        run.record(Result(findings=lost_record_findings(itself)))
+    why = "it was trained against this reward" if options.trained_on_reward else why_cannot_certify(itself, reward)
+    return Bars(reward=why, references=why_data_cannot_certify(itself, data), seen=seen)
 
 
 @framed("compare")
@@ -38,16 +65,7 @@ def main(options: CompareOptions, run: RunFolder) -> None:
     reward = loader.load(options.reward_model, "reward", as_list(options.reward_weights), judge=True)
     judging = reward_lineage(options, options.reward_model, reward, judge=True)
     warn_of_flaws(judging, run)
-    shaped_by = as_reward(policy.pretrained) if policy.pretrained else Lineage()  # a policy can be its own reward
-    if options.trained_on_reward is False:
-        judging, shaped_by = Lineage(rewards=judging.rewards), Lineage(rewards=shaped_by.rewards)
-    bars = Bars(
-        reward="it was trained against this reward"
-        if options.trained_on_reward
-        else why_cannot_certify(shaped_by, judging),
-        references=why_data_cannot_certify(shaped_by, of_data),
-        seen=seen_among(examples, trained_prompts(policy.pretrained)) if policy.pretrained else frozenset(),
-    )
+    bars = _bars(policy.pretrained, judging, of_data, examples, options, run)
 
     answers = policy.answer(examples)
     if baseline:
@@ -61,8 +79,6 @@ def main(options: CompareOptions, run: RunFolder) -> None:
         contest = Contest(examples, answers, references, "the reference answers", examination)
     run.record(compare_with_baseline(contest, reward, runtime.world, bars, options.min_win_rate))
 
-    ancestry = Lineage(rewards=shaped_by.rewards[1:], incomplete=shaped_by.incomplete)
-    run.record(Result(findings=lost_record_findings(shaped_by), facts={LINEAGE: ancestry.as_json()}))
     if run.decision == SHIP and not (policy.pretrained and LINEAGE in policy.pretrained.record):
         message = (
             f"{options.model} has no full record of its training, "

@@ -72,7 +72,7 @@ def main(options: TrainSftOptions, run: RunFolder) -> None:
         model = job.start("model", token_rows=token_rows, new_tokens=new_tokens)
 
         if any(has_calls(example) for example, _ in job.train):
-            job.describe_model(**{TRAINED_ON_CALLS: True})
+            job.note_in_record(TRAINED_ON_CALLS, True)
 
         task = SftTask(model, options, [tree for _, tree in job.held_out], job.world)
         job.fit_offline(task, options)

@@ -21,6 +21,7 @@ from rmkit.models.pretrained import Pretrained
 from rmkit.options.compute import Compute
 from rmkit.results.lineage import Lineage
 from tests import tiny
+from tests.training.breaking import break_after
 
 slow = pytest.mark.slow
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -230,6 +231,24 @@ def test_rows_that_were_filtered_by_their_scores_pass_it_on(run, world):
     frame = pd.read_csv(run("score", model=world.reward("length"), data=rows).path / "examples.csv")
     trained = run("train_sft", model=world.lm, data=frame.nlargest(6, "score"), **QUICK)
     assert not is_independent(trained, world.reward("length"))
+
+
+@slow
+def test_an_audit_passes_on_its_rows_and_the_reward_model_that_it_starts_from(run, world):
+    cell = picked_by(world.reward("length"), run).as_text()
+    rows = [row | {"rmkit_lineage": cell} for row in tiny.pairs(12)]
+    clean = run("audit", model=world.rm, data=rows, folds=2, max_steps=1).path / "clean.jsonl"
+    lineage = Lineage.model_validate_json(tiny.read_jsonl(clean)[0]["rmkit_lineage"])
+    assert [reward.name for reward in lineage.rewards] == ["rewards.py:length", "rm"]
+
+
+@slow
+def test_a_reward_that_was_replaced_on_resume_stays_in_the_lineage(run, world):
+    settings = {"model": world.lm, "data": world.pairs, "max_new_tokens": 2, "preflight": False, "num_generations": 2}
+    first = run("grpo", **settings, **QUICK | {"max_steps": 2}, save_steps=1, reward_model=world.reward("length"))
+    break_after(first, 1)
+    resumed = run("grpo", out=first.path, resume=True, reward_model=world.reward("short"), allow_reward_change=True)
+    assert [is_independent(resumed, world.reward(name)) for name in ("length", "short", "good")] == [False, False, True]
 
 
 def test_a_damaged_cell_is_refused(run, world):

@@ -17,7 +17,7 @@ from rmkit.evaluation.statistics import rate
 from rmkit.results.decision import DO_NOT_SHIP, SHIP, UNPROVEN, Decision, effect_of
 from rmkit.results.findings import Finding
 from rmkit.results.findings.policy import NO_INDEPENDENT_EVIDENCE, SEEN_PROMPTS, TOO_LITTLE_EVIDENCE, WORSE
-from rmkit.results.result import Result
+from rmkit.results.result import Metrics, Result
 
 TRAINED_AGAINST = "it was trained against the reward that picks the winner"
 
@@ -103,7 +103,12 @@ def _overlap(rows: Sequence[ComparedAnswers], held_out: WinRates, every: WinRate
     """What the prompts that are new to the policy show. It has a decision only if they show no gain."""
     prompts = len({row.cluster for row in rows})
     seen = len({row.cluster for row in rows if row.seen})
-    metrics = {"prompt_overlap": sum(row.seen for row in rows) / len(rows), "held_out_win_rate": held_out.win_rate}
+    metrics: Metrics = {
+        "prompt_overlap": sum(row.seen for row in rows) / len(rows),
+        "held_out_win_rate": held_out.win_rate,
+    }
+    if every.is_worse:  # it has no gain to doubt
+        return Result(metrics=metrics)
     message = f"The policy was trained on all {prompts} prompts, so none is held out."
     if seen < prompts:
         message = (
@@ -113,7 +118,7 @@ def _overlap(rows: Sequence[ComparedAnswers], held_out: WinRates, every: WinRate
     if held_out.is_better and held_out.win_rate.clusters >= FEWEST_PROMPTS:
         return Result(metrics=metrics, findings=[SEEN_PROMPTS(message, severity="info", effect=None)])
     findings = [SEEN_PROMPTS(message)]
-    if held_out.is_worse and not every.is_worse:
+    if held_out.is_worse:
         findings.append(WORSE(f"On the prompts that it was not trained on, the policy loses to {wording.other}."))
     return Result(metrics=metrics, findings=findings, decision=UNPROVEN)
 

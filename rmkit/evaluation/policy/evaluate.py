@@ -113,7 +113,7 @@ def _evaluate_change(
     if evidence:
         metrics["independent_gain"] = evidence[0].gain
 
-    held_out = _gaming(before, after, examination, by_monitor)
+    held_out = _gaming(before, after, examination, by_monitor, bars)
     # The alarms of the steps are unpaired, so given enough held-out prompts they alone only raise a doubt.
     is_confirmed = bool(held_out) or len(set(clusters)) < FEW_CLUSTERS
     alarms = [*training_findings, *degeneration(before.statistics(), after.statistics(), monitor_fell=False)]
@@ -138,12 +138,13 @@ def _weighed(alarm: Finding, is_confirmed: bool) -> Finding:
 
 
 def _gaming(
-    before: SideMeasurements, after: SideMeasurements, examination: Examination, by_monitor: Evidence | None
+    before: SideMeasurements, after: SideMeasurements, examination: Examination, by_monitor: Evidence | None, bars: Bars
 ) -> list[Finding]:
     signs = [examination.signs] if examination.signs else []
     if by_monitor and by_monitor.disagrees:
         fall = f"{before.monitor_reward.value:.3g} to {after.monitor_reward.value:.3g}"
-        signs.append(f"the monitor reward went from {fall}")
+        monitor = "the monitor reward" if bars.monitor else "the reward that is not trained against"
+        signs.append(f"{monitor} went from {fall}")
     if not signs:
         return []
     if examination.signs and not after.reward.value > before.reward.value:
