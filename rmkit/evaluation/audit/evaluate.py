@@ -171,7 +171,7 @@ def _result(rows: Sequence[AuditedRow], evidence: Evidence, train_command: str) 
     else:
         opening = f"An estimated {share.as_percent()} of the labels are wrong."
     findings = list(_findings(evidence, counts, len(rows), train_command))
-    decision = worst(SHIP, *map(effect_of, findings))
+    decision = worst(*map(effect_of, findings)) or SHIP
     if evidence.weakness or any(finding.code == codes.SUSPECT_LABELS.code and finding.effect for finding in findings):
         opening = f"{LABELS[decision]}. {opening}"  # it is the reason
     verdict = (
