@@ -182,6 +182,9 @@ NEEDS: dict[str, list[Need]] = {
     "GrpoOptions": [
         Need("ref_model", lambda beta, max_kl: beta or max_kl, "at --beta 0"),
         Need(
+            "dynamic_sampling_batches", lambda dynamic_sampling: dynamic_sampling, "here: it needs --dynamic-sampling"
+        ),
+        Need(
             "normalize_advantages",
             lambda loss_type: loss_type == "rloo",
             "here: it is for --loss-type rloo, and the others take --scale-rewards",
@@ -251,6 +254,13 @@ NEEDS: dict[str, list[Need]] = {
             "load_in_4bit chat_template",
             lambda model, baseline=None, local_model=None: _any_model(model, baseline, local_model),
             NO_POLICY_HERE,
+        ),
+    ],
+    "InspectOptions": [
+        Need(
+            "max_new_tokens max_prompt_length",
+            lambda for_command: for_command in (None, "online-dpo", "grpo"),
+            "on this --for-command, which samples no answers to train on",
         ),
     ],
     "SampleOptions": [
