@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rmkit_kernels import logprobs
-from rmkit_kernels.decode_attention import PAGE, DecodeRows, decode_attention
+from rmkit_kernels.decode_attention import MOST_TOKENS, PAGE, DecodeRows, decode_attention
 from rmkit_kernels.delta_step import DeltaMemory, DeltaNet, delta_step
 from rmkit_kernels.experts import sum_rows
 from rmkit_kernels.four_bit import FEW_ROWS, FourBit, dequantise, four_bit_linear
@@ -80,6 +80,9 @@ def launch_everything(card: int, dtype: torch.dtype, dims: list[int]) -> None:
         for window, softcap in ((0, 0.0), (4096, 50.0)):
             outputs.append(tree_attention.fast(q, k, v, causal, 0.1, window, softcap))
             decode_attention.fast(q, k, v, leaf(1, 2, 4, PAGE, dim), rows, 0.1, window, softcap)
+        drafted = DecodeRows(zeros[:, None], zeros, zeros, zeros, MOST_TOKENS)
+        new_q, new_k = leaf(2 * MOST_TOKENS, 32, dim), leaf(2 * MOST_TOKENS, 4, dim)
+        decode_attention.fast(new_q, new_k, new_k, leaf(1, 2, 4, PAGE, dim), drafted, 0.1, 4096, 50.0)
         outputs += [tree_attention.fast(q, k, v, both_ways, 0.1, window) for window in (0, 65)]
     torch.stack([output.sum() for output in outputs]).sum().backward()
 

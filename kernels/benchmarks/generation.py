@@ -56,7 +56,7 @@ class Generation:
                 self._ends = self._wanted_lengths(len(schedule._lengths))
             reached = schedule._lengths[rows, None] + 1 + np.arange(drawn.tokens.shape[1])
             tokens = np.where(reached == self._ends[rows, None], schedule._sampling.stops[0], drawn.tokens)
-            record(schedule, rows, Drawn(tokens, drawn.logps))
+            record(schedule, rows, drawn._replace(tokens=tokens))
 
         with mock.patch.object(Schedule, "_record", recording):
             yield

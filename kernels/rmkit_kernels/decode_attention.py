@@ -1,4 +1,4 @@
-"""One new token per row, attending to a paged cache in which the samples of a prompt share its pages.
+"""One new token per row, or a few, attending to a paged cache in which the samples of a prompt share its pages.
 
 The keys of each row are split among several programs, as in Flash-Decoding (Dao et al. 2023), so that a few long rows
 fill the card too. A second kernel joins their parts.
@@ -27,6 +27,8 @@ from rmkit_kernels.backend import (
 )
 
 PAGE = 16  # tokens
+MOST_TOKENS = 4  # new ones per row
+MOST_HEADS = 32  # query heads per key head, times new tokens, that fit every card
 LANES = 16  # the fewest rows that a tensor core multiplies
 MOST_SPLITS = 32
 JOINED_SPLITS = 8  # at a time
@@ -35,7 +37,7 @@ JOINED_VALUES = 256  # a program joins this many values of the output
 
 def ring_pages(window: int) -> int:
     """The most pages that a layer with this window keeps of a prompt, and again of an answer; 0 is no limit."""
-    return ceil_div(window, PAGE)
+    return ceil_div(window + MOST_TOKENS - 1, PAGE) if window else 0
 
 
 class _Places(NamedTuple):
@@ -53,12 +55,15 @@ class DecodeRows:
     two is a ring of at most `ring_pages`. `written` counts the row's own cached tokens, so the new token has position
     `prompt_lengths + written`. Adjacent rows with the same prompt and the same `written` are siblings, which read the
     prompt's keys together: `ranks` counts them from 0.
+
+    A row with several new `tokens` has that many adjacent queries, keys and values. Each sees those before it.
     """
 
     pages: Tensor
     prompt_lengths: Tensor
     written: Tensor
     ranks: Tensor
+    tokens: int = 1
     _places: dict[tuple[int, int], _Places] = field(default_factory=dict)
 
     def places(self, window: int, kv_heads: int) -> _Places:
@@ -68,8 +73,10 @@ class DecodeRows:
         return self._places[window, kv_heads]
 
     def _find_places(self, window: int, kv_heads: int) -> _Places:
-        prompt_length = self.prompt_lengths[:, None].long()
-        new_position = prompt_length + self.written[:, None]
+        token = torch.arange(len(self.pages) * self.tokens, device=self.pages.device)[:, None]
+        rows = token[:, 0] // self.tokens
+        prompt_length = self.prompt_lengths[rows, None].long()
+        new_position = prompt_length + self.written[rows, None] + token % self.tokens
         # Trimming to the longest row would make the host wait for a GPU.
         longest = self.pages.shape[1] * PAGE if new_position.is_cuda else int(new_position.max()) + 1
         position = new_position - torch.arange(min(window or longest, longest), device=new_position.device)
@@ -81,7 +88,7 @@ class DecodeRows:
         if window:
             cell %= ring_pages(window) * PAGE
             prompt_pages = prompt_pages.clamp_max(ring_pages(window))
-        page = self.pages.gather(1, cell // PAGE + prompt_pages * is_own).long()
+        page = self.pages[rows].gather(1, cell // PAGE + prompt_pages * is_own).long()
         heads = torch.arange(kv_heads, device=page.device)[:, None]
         return _Places((page[:, None] * 2 * kv_heads + heads) * PAGE + cell[:, None] % PAGE, seen)
 
@@ -89,7 +96,7 @@ class DecodeRows:
 def decode_attention_reference(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, rows: DecodeRows, scale: float, window: int, softcap: float
 ) -> Tensor:
-    """Add k and v [rows, kv_heads, head_dim] to cache [pages, 2, kv_heads, PAGE, head_dim], and attend to it."""
+    """Add k and v [tokens, kv_heads, head_dim] to cache [pages, 2, kv_heads, PAGE, head_dim], and attend to it."""
     _, kv_heads, dim = k.shape
     places = rows.places(window, kv_heads)
     keys = cache.view(-1, dim)
@@ -117,26 +124,30 @@ def _split_kernel(
     Q, K, V, CACHE, PARTS, LSE, PAGES, PROMPT_LENGTHS, WRITTEN, RANKS,
     rows, page_stride, splits, q_stride, k_stride, v_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, RING: tl.constexpr,
-    SOFTCAP: tl.constexpr, PRECISION: tl.constexpr, PAGE: tl.constexpr,
+    SOFTCAP: tl.constexpr, PRECISION: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One key head, over a run of one row's own keys, or over a run of its prompt's for several siblings.
 
-    Each lane of the block is one query head of one sibling. It writes its output and its log-sum-exp in base 2.
+    Each lane of the block is one query head of one new token of one sibling. It writes its output, and its
+    log-sum-exp in base 2.
     """
     await_inputs(EARLY)
     first_row = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
     split = tl.program_id(1)
     lane = tl.arange(0, BLOCK_Q)
-    sibling = lane // GROUP
+    SIBLINGS: tl.constexpr = BLOCK_Q // (GROUP * TOKENS)
+    sibling = lane // (GROUP * TOKENS)
+    token = lane // GROUP % TOKENS
     row = first_row + sibling
+    query = row * TOKENS + token
     head = kv_head * GROUP + lane % GROUP
     column = tl.arange(0, BLOCK_D)
     prompt_length = tl.load(PROMPT_LENGTHS + first_row)
     written = tl.load(WRITTEN + first_row)
     rank = tl.load(RANKS + first_row)
-    is_sibling = tl.load(RANKS + row, mask=(row < rows) & (sibling < BLOCK_Q // GROUP), other=-1) == rank + sibling
+    is_sibling = tl.load(RANKS + row, mask=(row < rows) & (sibling < SIBLINGS), other=-1) == rank + sibling
 
     own_keys = written
     prompt_keys = prompt_length
@@ -150,21 +161,21 @@ def _split_kernel(
     own_splits = splits - prompt_splits
     is_own = split < own_splits
 
-    if is_own | (rank % (BLOCK_Q // GROUP) == 0):
+    if is_own | (rank % SIBLINGS == 0):
         valid = tl.where(is_own, sibling == 0, is_sibling)
         keys = tl.where(is_own, own_keys, prompt_keys)
         last = tl.where(is_own, written, prompt_length)
         span = tl.cdiv(tl.cdiv(keys, tl.where(is_own, own_splits, prompt_splits)), BLOCK_K) * BLOCK_K
         start = last - keys + span * tl.where(is_own, split, split - own_splits)
         end = tl.minimum(start + span, last)
-        part = (row * KV_HEADS * GROUP + head).to(tl.int64) * splits + split
+        part = (query * KV_HEADS * GROUP + head).to(tl.int64) * splits + split
 
         if (start < end) | (split == 0):
             PAGE_VALUES: tl.constexpr = 2 * KV_HEADS * PAGE * DIM
             TO_VALUES: tl.constexpr = KV_HEADS * PAGE * DIM
             CACHE += kv_head * PAGE * DIM
             PAGES += first_row * page_stride + tl.where(is_own, prompt_pages, 0)
-            q = load_rows(Q + head[:, None] * DIM, row, q_stride, valid, DIM, BLOCK_D)
+            q = load_rows(Q + head[:, None] * DIM, query, q_stride, valid, DIM, BLOCK_D)
             row_max = tl.full([BLOCK_Q], -1e30, tl.float32)
             row_sum = tl.zeros([BLOCK_Q], tl.float32)
             accumulator = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
@@ -175,25 +186,34 @@ def _split_kernel(
                 k = tl.load(cells, mask=inside, other=0.0)
                 v = tl.load(cells + TO_VALUES, mask=inside, other=0.0)
                 scores, factor = scores_and_factor(tl.dot(q, tl.trans(k), input_precision=PRECISION), scale, SOFTCAP)
-                scores = tl.where((index < end)[None, :], scores, float("-inf"))
+                seen = (index < end)[None, :]
+                if WINDOW > 0 and TOKENS > 1:  # the run of keys is what the first token sees
+                    distance = written + tl.where(is_own, 0, prompt_length) + token[:, None] - index[None, :]
+                    seen = seen & (distance < WINDOW)
+                scores = tl.where(seen, scores, float("-inf"))
                 row_max, row_sum, accumulator = softmax_step(
                     scores, factor, v, row_max, row_sum, accumulator, PRECISION
                 )
 
-            if split == 0:  # the new token, whose cell no program reads in this step
-                new_k = tl.load(K + first_row * k_stride + kv_head * DIM + column, mask=column < DIM, other=0.0)
-                new_v = tl.load(V + first_row * v_stride + kv_head * DIM + column, mask=column < DIM, other=0.0)
-                new_cell = _keys_at(CACHE, PAGES, written, True, PAGE_VALUES, DIM, RING, PAGE) + column
-                tl.store(new_cell, new_k, mask=column < DIM)
-                tl.store(new_cell + TO_VALUES, new_v, mask=column < DIM)
-                products = tl.sum(q.to(tl.float32) * new_k.to(tl.float32)[None, :], 1)
-                score, new_factor = scores_and_factor(products, scale, SOFTCAP)
-                new_max = tl.maximum(row_max, score * new_factor)
-                weight = tl.exp2(score * new_factor - new_max)
-                rescale = tl.exp2(row_max - new_max)
-                row_sum = row_sum * rescale + weight
-                accumulator = accumulator * rescale[:, None] + weight[:, None] * new_v.to(tl.float32)[None, :]
-                row_max = new_max
+            if split == 0:  # the new tokens, whose cells no program reads in this step
+                K += first_row * TOKENS * k_stride + kv_head * DIM
+                V += first_row * TOKENS * v_stride + kv_head * DIM
+                for new in tl.static_range(TOKENS):
+                    new_k = tl.load(K + new * k_stride + column, mask=column < DIM, other=0.0)
+                    new_v = tl.load(V + new * v_stride + column, mask=column < DIM, other=0.0)
+                    new_cell = _keys_at(CACHE, PAGES, written + new, True, PAGE_VALUES, DIM, RING, PAGE) + column
+                    tl.store(new_cell, new_k, mask=column < DIM)
+                    tl.store(new_cell + TO_VALUES, new_v, mask=column < DIM)
+                    products = tl.sum(q.to(tl.float32) * new_k.to(tl.float32)[None, :], 1)
+                    score, new_factor = scores_and_factor(products, scale, SOFTCAP)
+                    sees_new = (token >= new) & ((WINDOW == 0) | (token - new < WINDOW))
+                    score = tl.where(sees_new, score * new_factor, float("-inf"))
+                    new_max = tl.maximum(row_max, score)
+                    weight = tl.exp2(score - new_max)
+                    rescale = tl.exp2(row_max - new_max)
+                    row_sum = row_sum * rescale + weight
+                    accumulator = accumulator * rescale[:, None] + weight[:, None] * new_v.to(tl.float32)[None, :]
+                    row_max = new_max
 
             is_written = valid[:, None] & (column < DIM)[None, :]
             tl.store(PARTS + part[:, None] * DIM + column, accumulator / row_sum[:, None], mask=is_written)
@@ -273,14 +293,15 @@ def _decode_attention(
     group = heads // kv_heads
     block_dim = tiles(dim, q.element_size()).dim
     launch = _launch_for(q)
-    splits = _splits(count * kv_heads, launch, q.device)
+    samples = len(rows.written)
+    splits = _splits(samples * kv_heads, launch, q.device)
     parts = q.new_empty(count, heads, splits, dim, dtype=torch.float32)
     lse = parts.new_empty(count, heads, splits)
-    _split_kernel[(count * kv_heads, splits)](
+    _split_kernel[(samples * kv_heads, splits)](
         q, k, v, cache, parts, lse, rows.pages, rows.prompt_lengths, rows.written, rows.ranks,
-        count, rows.pages.stride(0), splits, q.stride(0), k.stride(0), v.stride(0), scale,
-        kv_heads, group, dim, window, ring_pages(window), softcap, dot_precision(q.dtype), PAGE,
-        block_dim, max(next_power_of_2(group), LANES), launch.keys,
+        samples, rows.pages.stride(0), splits, q.stride(0), k.stride(0), v.stride(0), scale,
+        kv_heads, group, dim, window, ring_pages(window), softcap, dot_precision(q.dtype), PAGE, rows.tokens,
+        block_dim, max(next_power_of_2(group * rows.tokens), LANES), launch.keys,
         num_warps=launch.warps, num_stages=launch.stages, **early_launch(q),
     )  # fmt: skip
     out = q.new_empty(q.shape)

@@ -7,7 +7,7 @@ host retires finished rows and admits waiting ones.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -23,9 +23,11 @@ from rmkit.engine.base import upload
 from rmkit.engine.row import Attend, Recurrence, Row
 from rmkit.engine.tree_engine import TreeEngine
 from rmkit.generation.cache import RECURRENT, Counts, Pages, Pool
+from rmkit.generation.drafts import Drafts
 from rmkit.generation.graphs import StepGraphs
 from rmkit.generation.samples import Sampling
-from rmkit_kernels.decode_attention import PAGE, DecodeRows, decode_attention
+from rmkit_kernels.decode_attention import MOST_HEADS, MOST_TOKENS, PAGE, DecodeRows, decode_attention
+from rmkit_kernels.four_bit import FEW_ROWS
 from rmkit_kernels.logprobs import Head
 from rmkit_kernels.sampling import cutoff, sample
 from rmkit_kernels.tree_attention import tree_attention
@@ -36,14 +38,20 @@ EAGER_ROWS = 64
 ROW_BUCKET = 64
 PAGE_BUCKET = 16
 GRAPHED_STRIDES = (8, 32)  # the shortest and the longest
+BANDWIDTH_BOUND_TOKENS = 128  # up to here, a matrix product takes as long as reading its weights
 TOKENS_PER_WASTED_STEP = 16  # a row goes on to the end of its stride, so strides grow only as the rows do
 
 
 class Drawn(NamedTuple):
-    """Sampled tokens and their log-probs, on the host."""
+    """Sampled tokens and their log-probs [rows, most], on the host."""
 
     tokens: Ids
     logps: NDArray[np.float32]
+    counts: Counts  # how many of each row's count
+
+
+def _all_drawn(tokens: Tensor, logps: Tensor) -> Drawn:
+    return Drawn(tokens.cpu().numpy(), logps.cpu().numpy(), np.full(len(tokens), tokens.shape[1], np.int32))
 
 
 class Prefix(NamedTuple):
@@ -128,6 +136,18 @@ def _pools_of(engine: TreeEngine) -> dict[int, Pool]:
     return {window: Pool(window, page, device) for window, page in pages.items()}
 
 
+def _drafting_rows(engine: TreeEngine, pools: Mapping[int, Pool]) -> int:
+    """The most rows for which a step with drafts takes about as long as one without."""
+    if not engine.hardware.is_gpu or RECURRENT in pools:  # a recurrent layer cannot forget a wrong guess
+        return 0
+    kv_heads = min(cache.shape[2] for pool in pools.values() for (cache,) in pool.layers.values())
+    has_experts = any("expert" in name for name, _ in engine.inner.named_modules())  # more tokens read more of them
+    if has_experts or engine.config.num_attention_heads // kv_heads * MOST_TOKENS > MOST_HEADS:
+        return 0
+    is_quantised = getattr(engine.inner, "is_quantized", False)
+    return (FEW_ROWS if is_quantised else BANDWIDTH_BOUND_TOKENS) // MOST_TOKENS
+
+
 class Decoder:
     """The cache, the step and its graphs. Use it inside the engine's `generate` forward."""
 
@@ -135,6 +155,7 @@ class Decoder:
         self.pools = _pools_of(engine)
         self._on_gpu = engine.hardware.is_gpu
         self.max_rows = GRAPHED_ROWS if self._on_gpu else EAGER_ROWS
+        self.drafting_rows = _drafting_rows(engine, self.pools)
         self.row_steps = 0  # the work done: rows computed, summed over steps
 
         self._engine = engine
@@ -142,6 +163,7 @@ class Decoder:
         head = engine.head
         self._head: Head = replace(head, weight=head.weight.detach().to(engine.hardware.dtype))
         self._buffers = _Buffers(0, {}, self._device)
+        self._drafts = Drafts(BANDWIDTH_BOUND_TOKENS // MOST_TOKENS, GRAPHED_STRIDES[1], self._device)
         self._graphs = StepGraphs() if self._on_gpu and engine.settings.sharded_over is None else None
         self._graphed_sizes: list[int] = []
 
@@ -196,7 +218,7 @@ class Decoder:
             batch_tokens, batch_logps = self._draw(hidden[tree_of_row], keys, positions, sampling)
             tokens.append(batch_tokens)
             logps.append(batch_logps)
-        return Drawn(torch.cat(tokens).cpu().numpy(), torch.cat(logps).cpu().numpy())
+        return _all_drawn(torch.cat(tokens)[:, None], torch.cat(logps)[:, None])
 
     def _prefill_row(self, prefixes: Sequence[Prefix], tree_of_row: Tensor) -> Row:
         ids = np.concatenate([part for prefix in prefixes for part in (prefix.prompt, prefix.drawn)])
@@ -226,7 +248,32 @@ class Decoder:
     # Steps
 
     def advance(self, live: LiveRows, steps: int, sampling: Sampling) -> Drawn:
-        """Take `steps` steps from these rows, with no wait between them. The result is [rows, steps]."""
+        """Take `steps` steps from these rows, with no wait between them."""
+        rows = len(live.tokens)
+        take_step = self._begin_stride(self._step, live, steps, sampling)
+        buffers = self._buffers
+        tokens = buffers.tokens.new_empty(steps, rows)
+        logps = buffers.logps.new_empty(steps, rows)
+        for step in range(steps):
+            take_step()
+            tokens[step] = buffers.tokens[:rows]
+            logps[step] = buffers.logps[:rows]
+        return _all_drawn(tokens.T, logps.T)
+
+    def advance_with_drafts(self, live: LiveRows, texts: Ids, steps: int, sampling: Sampling) -> Drawn:
+        """The same, but each step draws up to `MOST_TOKENS` per row, where guesses from its `texts` are right."""
+        self._drafts.load(texts[:0])  # for the steps that capturing may take
+        alone = live._replace(ranks=np.zeros_like(live.ranks))  # siblings will not keep pace
+        take_step = self._begin_stride(self._step_with_drafts, alone, steps, sampling)
+        self._drafts.load(texts)
+        for _ in range(steps):
+            take_step()
+        return Drawn(*self._drafts.drawn(len(texts)))
+
+    def _begin_stride(
+        self, step: Callable[[int, Sampling], None], live: LiveRows, steps: int, sampling: Sampling
+    ) -> Callable[[], None]:
+        """Put the rows on the device, and return what takes one step: from a graph, if the model can be captured."""
         rows = len(live.tokens)
         if not self._buffers.holds(live):
             widths = {window: _round_up(pages.shape[1], PAGE_BUCKET) for window, pages in live.pages.items()}
@@ -234,50 +281,48 @@ class Decoder:
                 widths[RECURRENT] = 1
             self._buffers = _Buffers(_round_up(max(rows, self.max_rows), ROW_BUCKET), widths, self._device)
             self._forget_graphs()
-        batch_size = _graphed_batch_size(rows) if self.graphed else rows
-        graph = (batch_size, sampling.temperature, sampling.top_k, sampling.top_p)
-        self._capture(graph, live, sampling)
-
-        buffers = self._buffers
-        buffers.load(live, rows, batch_size)
-        tokens = buffers.tokens.new_empty(steps, rows)
-        logps = buffers.logps.new_empty(steps, rows)
-        for step in range(steps):
-            if self._graphs is None:
-                self._step(batch_size, sampling)
-            else:
-                self._graphs.replay(graph)
-            tokens[step] = buffers.tokens[:rows]
-            logps[step] = buffers.logps[:rows]
-        self.row_steps += batch_size * steps
-        return Drawn(tokens.cpu().numpy().T, logps.cpu().numpy().T)
-
-    def _capture(self, graph: tuple[int, float, int, float], live: LiveRows, sampling: Sampling) -> None:
-        """Make sure of this step's graph, or give up graphs if the model cannot be captured."""
-        if self._graphs is None:
-            return
         sizes = [pool.size for pool in self.pools.values()]
         if sizes != self._graphed_sizes:  # growing has moved the cache
-            self._graphs.clear()
             self._graphed_sizes = sizes
-        if graph in self._graphs:
-            return
-        batch_size = graph[0]
-        self._buffers.load(live, 0, batch_size)  # capturing may run the step, so it gets only padding rows
-        if not self._graphs.capture(graph, lambda: self._step(batch_size, sampling)):
-            self._graphs = None
-            log.info("This model's forward waits for the GPU, so it decodes without CUDA graphs.")
+            self._forget_graphs()
+
+        batch_size = _graphed_batch_size(rows) if self.graphed else rows
+        take_step = partial(step, batch_size, sampling)
+        key = (step.__name__, batch_size, sampling.temperature, sampling.top_k, sampling.top_p)
+        if self._graphs is not None and key not in self._graphs:
+            self._buffers.load(live, 0, batch_size)  # capturing may run the step, so it gets only padding rows
+            if not self._graphs.capture(key, take_step):
+                self._graphs = None
+                log.info("This model's forward waits for the GPU, so it decodes without CUDA graphs.")
+        self._buffers.load(live, rows, batch_size)
+        self.row_steps += batch_size * steps
+        return take_step if self._graphs is None else partial(self._graphs.replay, key)
 
     def _step(self, batch_size: int, sampling: Sampling) -> None:
         """Feed each row its latest token, and replace that by the next one."""
         buffers = self._buffers
         batch = slice(batch_size)
-        prompt_lengths = buffers.prompt_lengths[batch]
         written = buffers.written[batch]
-        rows = {
-            window: DecodeRows(pages[batch], prompt_lengths, written, buffers.ranks[batch])
-            for window, pages in buffers.pages.items()
-        }
+        hidden = self._feed(buffers.tokens[batch, None], buffers.prompt_lengths[batch] + written)
+        written += 1
+        buffers.tokens[batch], buffers.logps[batch] = self._draw(hidden, buffers.keys[batch], written, sampling)
+
+    def _step_with_drafts(self, batch_size: int, sampling: Sampling) -> None:
+        buffers = self._buffers
+        batch = slice(batch_size)
+        fed = self._drafts.guess(batch_size).long()
+        indices = buffers.written[batch, None] + torch.arange(MOST_TOKENS, dtype=torch.int32, device=self._device)
+        hidden = self._feed(fed, (buffers.prompt_lengths[batch, None] + indices).flatten())
+        keys = buffers.keys[batch, None].expand(-1, MOST_TOKENS, -1).flatten(0, 1).contiguous()
+        drawn, logps = self._draw(hidden, keys, indices.flatten() + 1, sampling)
+        buffers.written[batch] += self._drafts.accept(fed, drawn.view_as(fed), logps.view_as(fed))
+
+    def _feed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Add tokens [rows, new] to the cache, and give the hidden state after each."""
+        buffers = self._buffers
+        batch = slice(len(tokens))
+        columns = (buffers.prompt_lengths[batch], buffers.written[batch], buffers.ranks[batch])
+        rows = {window: DecodeRows(pages[batch], *columns, tokens.shape[1]) for window, pages in buffers.pages.items()}
         recurrence = None
         if RECURRENT in self.pools:
             recurrence = Recurrence(self.pools[RECURRENT].layers, buffers.pages[RECURRENT][batch, 0])
@@ -286,10 +331,7 @@ class Decoder:
             (cache,) = self.pools[window].layers[layer]
             return decode_attention(q, k, v, cache, rows[window], scale, window, softcap)
 
-        row = Row(buffers.tokens[batch], prompt_lengths + written, attend, decoding=True, recurrence=recurrence)
-        hidden = self._engine.run(row)
-        written += 1
-        buffers.tokens[batch], buffers.logps[batch] = self._draw(hidden, buffers.keys[batch], written, sampling)
+        return self._engine.run(Row(tokens.flatten(), positions, attend, decoding=True, recurrence=recurrence))
 
     def _draw(self, hidden: Tensor, keys: Tensor, positions: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         logits = self._head.logits(hidden.to(self._engine.hardware.dtype))

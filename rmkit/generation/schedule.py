@@ -13,7 +13,9 @@ from rmkit.data.tree import Ids
 from rmkit.generation.base import Keys
 from rmkit.generation.cache import Counts, PageTable
 from rmkit.generation.decoder import Decoder, Drawn, LiveRows, Prefix
+from rmkit.generation.drafts import DraftRecord, earlier_texts
 from rmkit.generation.samples import Sample, Sampling
+from rmkit_kernels.decode_attention import MOST_TOKENS
 
 HEADROOM = 64  # rows are admitted only if there is room for this many new tokens in each live row
 SHORTEST_PLANNED = 0.25  # of the length limit
@@ -46,6 +48,7 @@ class Schedule:
         self._logps = np.zeros((rows, sampling.max_new_tokens), np.float32)
         self._waiting: deque[Rows] = deque(np.arange(rows).reshape(len(prompts), -1))  # those that share a prefill
         self._live: Rows = np.zeros(0, np.int64)
+        self._drafts = DraftRecord()
 
     @property
     def most_rows(self) -> int:
@@ -108,8 +111,7 @@ class Schedule:
             prefixes.append(self._enter(rows))
         if admitted:
             new_rows = np.concatenate(admitted)
-            tokens, logps = self._decoder.prefill(prefixes, self._sampling)
-            self._record(new_rows, Drawn(tokens[:, None], logps[:, None]))
+            self._record(new_rows, self._decoder.prefill(prefixes, self._sampling))
             self._live = np.concatenate([self._live, new_rows])
 
     def _enter(self, rows: Rows) -> Prefix:
@@ -130,10 +132,10 @@ class Schedule:
         for table in self._tables:
             table.leave(rows)
 
-    def _make_room(self, steps: int) -> None:
-        """Give each row pages for the stride, evicting the newest rows while the cache is full."""
+    def _make_room(self, tokens: int) -> None:
+        """Give each row pages for this many more tokens, evicting the newest rows while the cache is full."""
         while True:
-            written = self._lengths[self._live] - 1 + steps
+            written = self._lengths[self._live] - 1 + tokens
             missing = [(table.missing(self._live, written), table.pool.available) for table in self._tables]
             if len(self._live) == 1 or all(pages <= available for pages, available in missing):
                 break
@@ -150,12 +152,26 @@ class Schedule:
         return places - np.maximum.accumulate(places * is_first)
 
     def _decode(self) -> None:
-        lengths = self._lengths[self._live]
-        steps = min(self._decoder.stride(int(lengths.min())), self._sampling.max_new_tokens - int(lengths.max()))
-        self._make_room(steps)
+        shortest = int(self._lengths[self._live].min())
+        stride = self._decoder.stride(shortest)
+        remaining = self._sampling.max_new_tokens - int(self._lengths[self._live].max())
+        can_draft = len(self._live) <= self._decoder.drafting_rows and remaining >= MOST_TOKENS
+        if can_draft and self._drafts.wants_drafts(shortest):
+            steps = min(stride, remaining // MOST_TOKENS)
+            self._make_room(steps * MOST_TOKENS)
+            texts = earlier_texts([self._earlier_text(row) for row in self._live])
+            drawn = self._decoder.advance_with_drafts(self._live_rows(), texts, steps, self._sampling)
+            self._drafts.add(int(drawn.counts.sum()), steps * len(self._live))
+        else:
+            steps = min(stride, remaining)
+            self._make_room(steps)
+            drawn = self._decoder.advance(self._live_rows(), steps, self._sampling)
+        self._record(self._live, drawn)
+
+    def _live_rows(self) -> LiveRows:
         live = self._live
         written = self._lengths[live] - 1
-        rows = LiveRows(
+        return LiveRows(
             pages=self._pages(live),
             prompt_lengths=self._prompt_lengths[live // self._samples],
             written=written,
@@ -163,19 +179,25 @@ class Schedule:
             keys=self._keys[live],
             tokens=self._tokens[live, written],
         )
-        self._record(live, self._decoder.advance(rows, steps, self._sampling))
+
+    def _earlier_text(self, row: int) -> list[Ids]:
+        """What a row's drafts come from: its siblings' answers, its prompt, and its own answer."""
+        prompt = row // self._samples
+        siblings = [other for other in range(prompt * self._samples, (prompt + 1) * self._samples) if other != row]
+        *others, own = (self._tokens[source, : self._lengths[source]] for source in [*siblings, row])
+        return [*others, self._prompts[prompt], own]
 
     def _record(self, rows: Rows, drawn: Drawn) -> None:
-        """Append [rows, steps] to these rows, and mark those that have stopped or reached the length limit."""
-        steps = drawn.tokens.shape[1]
-        cells = (rows[:, None], self._lengths[rows, None] + np.arange(steps))
+        """Append to these rows, and mark those that have stopped or reached the length limit."""
+        places = np.arange(drawn.tokens.shape[1])
+        cells = (rows[:, None], self._lengths[rows, None] + places)
         self._tokens[cells] = drawn.tokens
         self._logps[cells] = drawn.logps
-        self._lengths[rows] += steps
-        is_at_limit = self._lengths[rows] >= self._sampling.max_new_tokens
-        self._is_done[rows] = is_at_limit | np.isin(drawn.tokens, self._sampling.stops).any(1)
+        self._lengths[rows] += drawn.counts
+        has_stopped = (np.isin(drawn.tokens, self._sampling.stops) & (places < drawn.counts[:, None])).any(1)
+        self._is_done[rows] = has_stopped | (self._lengths[rows] >= self._sampling.max_new_tokens)
         stop_strings = self._sampling.stop_strings
         if stop_strings is not None:
-            for row in rows[~self._is_done[rows]]:
+            for row, count in zip(rows, drawn.counts.tolist(), strict=True):
                 length = int(self._lengths[row])
-                self._is_done[row] = stop_strings.end(self._tokens[row, :length], length - steps) is not None
+                self._is_done[row] |= stop_strings.end(self._tokens[row, :length], length - count) is not None

@@ -7,6 +7,7 @@ import torch
 from rmkit.data.tree import Tree
 from rmkit.engine.selection import choose_engine
 from rmkit.generation.builtin import BuiltinGenerator
+from rmkit.generation.drafts import DraftRecord
 from rmkit.generation.generators import generator_for
 from rmkit.generation.samples import Sampling
 from rmkit.hardware import Hardware
@@ -112,6 +113,34 @@ def test_evicted_rows_go_on_from_where_they_were(hardware, monkeypatch, kind, na
     assert sum(finished) == len(prompts)
     if not hardware.is_gpu:  # there, no row is computed beyond its end
         assert cramped.decoder.row_steps + len(resumed) == roomy.decoder.row_steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "name"), [("llama", "fused"), ("gemma3_text", "fused"), ("gpt2", "packed")])
+def test_drafts_save_steps_and_change_no_sample(hardware, monkeypatch, kind, name):
+    monkeypatch.setattr("rmkit.generation.drafts.SHORTEST", 3)
+    monkeypatch.setattr("rmkit.generation.drafts.WORTHWHILE", 1)
+    engine = choose_engine(build(kind).to(hardware.device), hardware, name)
+    arguments = (*prompts_and_keys(3, 3), Sampling(90, (1, 2), 0.3, top_k=3))  # cool enough to repeat itself
+    plain, drafting = BuiltinGenerator(engine), BuiltinGenerator(engine)
+    plain.decoder.drafting_rows, drafting.decoder.drafting_rows = 0, 16
+    want, got = plain.generate(*arguments), drafting.generate(*arguments)
+    assert texts(got) == texts(want)
+    logps = [np.concatenate([sample.logps for group in groups for sample in group]) for groups in (got, want)]
+    np.testing.assert_allclose(*logps, atol=1e-4)
+    assert drafting.decoder.row_steps < plain.decoder.row_steps
+    assert drafting.decoder.graphed == hardware.is_gpu
+
+
+def test_drafts_that_fail_are_tried_ever_more_rarely():
+    record = DraftRecord()
+    assert not record.wants_drafts(10)
+    tried = []
+    for stride in range(40):
+        if record.wants_drafts(1000):
+            tried.append(stride)
+            record.add(tokens=200 if stride < 30 else 300, row_steps=200)
+    assert tried == [0, 2, 6, 14, *range(30, 40)]
 
 
 def test_windowed_layers_keep_only_their_window():

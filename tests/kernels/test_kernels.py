@@ -244,7 +244,7 @@ def test_tree_reference_is_causal_attention_on_each_path(monkeypatch, queries):
     assert layout.positions[path].tolist() == list(range(7))
 
 
-def paged(histories, window, dim, like):
+def paged(histories, window, dim, like, new):
     """A cache that holds each (prompt, answers) of keys and values [tokens, 2, kv_heads, dim], and its rows."""
     ring = ring_pages(window) or 99
     free = np.random.default_rng(0).permutation(np.arange(1, 90)).tolist()
@@ -260,28 +260,36 @@ def paged(histories, window, dim, like):
     for prompt, answers in histories:
         shared = store(prompt)
         for rank, answer in enumerate(answers):
-            pages = shared + store(answer, extra=1)
+            pages = shared + store(answer, extra=new)
             columns.append((pages + [0] * (32 - len(pages)), len(prompt), len(answer), rank))
-    return cache, DecodeRows(
-        *(torch.tensor(x, dtype=torch.int32, device=like.device) for x in zip(*columns, strict=True))
-    )
+    columns = [torch.tensor(column, dtype=torch.int32, device=like.device) for column in zip(*columns, strict=True)]
+    return cache, DecodeRows(*columns, new)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dim", "group", "window", "softcap", "splits"),
-    [(64, 3, 0, 0.0, 2), (24, 8, 20, 1.5, 2), (256, 4, 80, 0.0, 3), (16, 1, 0, 0.0, 10)],
+    ("dim", "group", "window", "softcap", "splits", "new"),
+    [
+        (64, 3, 0, 0.0, 2, 1),
+        (24, 8, 20, 1.5, 2, 1),
+        (256, 4, 80, 0.0, 3, 1),
+        (16, 1, 0, 0.0, 10, 1),
+        (128, 2, 0, 0.0, 3, 4),
+        (24, 5, 32, 1.5, 2, 4),
+        (16, 1, 2, 0.0, 2, 4),
+    ],
 )
-def test_decode_attention(draw, monkeypatch, dim, group, window, softcap, splits):
+def test_decode_attention(draw, monkeypatch, dim, group, window, softcap, splits, new):
     """Against plain attention over each row's whole history, on both sides of pages, blocks, splits and the window."""
     monkeypatch.setattr("rmkit_kernels.decode_attention._splits", lambda *_: splits)
     heads = 2 if dim == 64 else 1
     shapes = [(70, 17, 3), (16, 0, 1), (3, 79, 1), (129, 80, 1), (1, 193, 1)]  # prompt, answer, siblings
     histories = [(draw(p, 2, heads, dim), [draw(n, 2, heads, dim) for _ in range(rows)]) for p, n, rows in shapes]
-    q, k, v = draw(7, (group + 2) * heads, dim).split([group * heads, heads, heads], 1)
+    q, k, v = draw(7 * new, (group + 2) * heads, dim).split([group * heads, heads, heads], 1)
     want = []
-    for row, path in enumerate(torch.cat([prompt, answer]) for prompt, answers in histories for answer in answers):
-        path = torch.cat([path, torch.stack([k[row], v[row]])[None]])[-window:]
+    paths = [torch.cat([prompt, answer]) for prompt, answers in histories for answer in answers]
+    for row in range(7 * new):
+        path = torch.cat([paths[row // new], torch.stack([k, v], 1)[row - row % new : row + 1]])[-window:]
         keys, values = path.float().repeat_interleave(group, 2).unbind(1)
         scores = torch.einsum("hd,thd->ht", q[row].float(), keys) * 0.2
         scores = softcap * torch.tanh(scores / softcap) if softcap else scores
@@ -289,7 +297,7 @@ def test_decode_attention(draw, monkeypatch, dim, group, window, softcap, splits
 
     caches = []
     for function in (decode_attention.fast, decode_attention.reference):
-        cache, rows = paged(histories, window, dim, k)
+        cache, rows = paged(histories, window, dim, k, new)
         assert_close(function(q, k, v, cache, rows, 0.2, window, softcap), torch.stack(want), draw.dtype)
         caches.append(cache)
     torch.testing.assert_close(*caches, atol=0, rtol=0, equal_nan=True)
