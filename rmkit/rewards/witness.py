@@ -18,8 +18,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rmkit.data.example import Example
+from rmkit.data.example import Example, digest
 from rmkit.data.tokenize.encoder import Encoder
+from rmkit.options.paths import without_addresses
 from rmkit.rewards.base import Ensemble, Reward, RewardPart, SampledIds, Scores, TrainingProgress
 from rmkit.rewards.function import FunctionReward
 from rmkit.rewards.state import Variable, marks, state_kept, variables
@@ -119,6 +120,7 @@ class _Member:
     def __init__(self, reward: Reward) -> None:
         self.reward = reward
         self._at_start = marks(self._variables())
+        self._repr = digest(without_addresses(repr(reward.function))) if isinstance(reward, FunctionReward) else ""
         self._calls: list[_Call] = []
 
     def _variables(self) -> list[Variable]:
@@ -137,6 +139,7 @@ class _Member:
         return {
             "calls": [call.as_json() for call in self._calls],
             "at_start": self._at_start,
+            "repr": self._repr,
             "state": [name for name, mark in self._at_start.items() if name not in now or now[name].has_moved(mark)],
         }
 
@@ -146,18 +149,23 @@ class _Member:
         differing = {key for key, mark in self._at_start.items() if stored["at_start"].get(key, mark) != mark}
         state = set(stored["state"])
         settings = sorted({variable.name for variable in found if variable.is_setting} & differing - state)
-        if settings:
-            return Testimony("changed", f"{name} has other settings ({', '.join(settings[:5])})")
+        other_settings = f"has other settings ({', '.join(settings[:5])})"
+        if settings and stored.get("repr", self._repr) != self._repr:  # it shows the settings that define it
+            return Testimony("changed", f"{name} {other_settings}")
 
         calls = {place: _Call.from_json(call) for place, call in enumerate(stored["calls"]) if call}
-        if not calls:
-            return Testimony("unknown", f"{name} has no stored answers to score again")
         with afresh(), state_kept(found, differing & state):
             outcomes = {place: self._ask_again(call) for place, call in calls.items()}
             afterwards = marks(self._variables())
-        count = sum(len(scores) for call in calls.values() for scores in call.scores)
+        is_vouched_for = any(outcomes[place] == "same" and call.distinct_scores > 1 for place, call in calls.items())
+        if settings and not is_vouched_for:
+            return Testimony("changed", f"{name} {other_settings}")
+        if not calls:
+            return Testimony("unknown", f"{name} has no stored answers to score again")
         if set(outcomes.values()) == {"same"}:
-            return Testimony("same", f"{name} scores {count} stored answers as it did")
+            count = sum(len(scores) for call in calls.values() for scores in call.scores)
+            subject = f"{name} {other_settings}, but" if settings else name
+            return Testimony("same", f"{subject} scores {count} stored answers as it did")
 
         if not state:
             has_changed = "changed" in outcomes.values()

@@ -97,8 +97,8 @@ def loads_on_first_use(weight):
 
 CHANGES = {
     "an object's setting": (Capped, lambda: Capped(weight=2)),
-    "a setting that no stored answer shows": (Capped, lambda: Capped(cap=2000)),
-    "a bound method": (lambda: Capped().score, lambda: Capped(cap=2000).score),
+    "a setting, where all scores were equal": (lambda: Capped(cap=0), lambda: Capped(2, cap=0)),
+    "a bound method": (lambda: Capped().score, lambda: Capped(cap=20).score),
     "a partial": tuple(partial(partial, weighted, weights={"length": 1, "cap": cap}) for cap in (1000, 2000)),
     "slots": (lambda: Slotted({"a": 1}), lambda: Slotted({"b": 1})),
     "a closure": (lambda: closure(["cat"]), lambda: closure(["dog"])),
@@ -117,10 +117,11 @@ def test_a_change_is_seen_and_the_same_reward_made_again_is_none(name):
     assert outcome(before(), before) == "same"
 
 
-def test_an_object_that_was_edited_since_is_seen_and_its_timeout_is_free():
+def test_an_object_that_was_edited_since_is_seen_and_a_setting_that_moves_no_score_is_free():
     reward = Capped()
     assert outcome(reward, lambda: vars(reward).update(_weight=3) or reward) == "changed"
-    assert outcome(Capped(), lambda: Capped(timeout=99)) == "same"
+    assert outcome(Capped(), lambda: Capped(cap=2000)) == "same"
+    assert outcome(Capped(cap=0), lambda: Capped(cap=0, timeout=99)) == "same"
 
 
 @pytest.mark.parametrize("fallback", [None, 0.0])
