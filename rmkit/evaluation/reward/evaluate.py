@@ -86,8 +86,8 @@ def score_and_probe(probing: Probing, examples: Sequence[Example], options: Rewa
     if not any(row.margins for row in rows):
         raise InputError(f"{reward.name} gave None for a response of every row, so there is nothing to evaluate.")
 
-    probed = probing.run(rows, options)
-    rows = mark_seen_in_training(list(probed.rows), reward.training_hashes())
+    probed = probing.run(mark_seen_in_training(rows, reward.training_hashes()), options)
+    rows = list(probed.rows)
     return ScoredData(rows, notes, reward.pairwise, probed, describe_members(reward, rows))
 
 

@@ -199,8 +199,11 @@ class Probing:
         return math.ceil(count / (10 if self.reward.pairwise else 2))
 
     def _pairs_by_rejected_answer(self, rows: Sequence[ScoredExample]) -> list[list[RankedPair]]:
-        """One edit of an answer tests every pair in which it lost. The order is random, and the same for any reward."""
-        groups = defaultdict(list)
+        """One edit of an answer tests every pair in which it lost. The order is random, and the same for any reward.
+
+        Prompts that the reward was trained on come last, as their margins are too wide to overturn.
+        """
+        groups: defaultdict[tuple[bool, str], list[RankedPair]] = defaultdict(list)
         for index, row in enumerate(rows):
             example = row.example
             lost = defaultdict(list)
@@ -212,7 +215,8 @@ class Probing:
                 if self.reward.uses_columns:
                     context.append(as_row_of(example, worse).columns)
                 opponent = None if better_one is None else example.responses[better_one]
-                groups[digest([self.seed, context, example.responses[worse], opponent])] += pairs
+                key = digest([self.seed, context, example.responses[worse], opponent])
+                groups[bool(row.seen and row.seen.prompt), key] += pairs
         return [groups[key] for key in sorted(groups)]
 
     def _trials(

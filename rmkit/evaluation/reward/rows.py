@@ -40,7 +40,8 @@ def as_row_of(example: Example, index: int) -> Example:
 
 def column_by_response(example: Example, name: str) -> list[str]:
     """Each response's value in a column, or a single value if they all have the same."""
-    values = [column(as_row_of(example, index), name) for index in range(len(example.response_columns or [None]))]
+    count = len(example.response_columns) if example.response_columns else 1
+    values = [column(as_row_of(example, index), name) for index in range(count)]
     return values if len(set(values)) > 1 else values[:1]
 
 
@@ -168,7 +169,7 @@ class ScoredExample:
     @property
     def rating(self) -> float:
         """That of a row with one response. A thumb is 1 or 0."""
-        (rating,) = self.example.ratings or ()
+        (rating,) = self.example.ratings or []
         return rating
 
     @property
