@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -89,12 +89,10 @@ class Job:
         return words
 
 
-def _long_answers(title: str, shape: str, rows: int, new_tokens: int, **more: Any) -> Job:
-    """GRPO with groups of 8, where the yardstick is the card's bandwidth and not a peer."""
-    title = f"{title}, {rows} × {new_tokens:,} tokens"
-    return Job(
-        title, "grpo", shape, "chat-prompts", rows // 8, new_tokens=new_tokens, samples=8, function_reward=True, **more
-    )
+def _long_answers(title: str, shape: str, rows: int, new_tokens: int, samples: int = 8, **more: Any) -> Job:
+    """GRPO where the yardstick is the card's bandwidth, and not a peer."""
+    job = Job(f"{title}, {rows} × {new_tokens:,} tokens", "grpo", shape, "chat-prompts", rows // samples, **more)
+    return replace(job, new_tokens=new_tokens, samples=samples, function_reward=True)
 
 
 PEERS = ("trl", "trl-liger", "unsloth")
@@ -138,8 +136,8 @@ TABLE = {
     "16gb-4bit": _long_answers("Llama-8B GRPO in 4 bits and 16 GiB", "llama-8b", 8, 4096, free_gib=16, in_4bit=True),
 }  # fmt: skip
 JOBS = TABLE | {
-    "wide-small": _long_answers("Qwen3-0.6B GRPO", "qwen3-0.6b", 256, 1024),
-    "wide-4b": _long_answers("Qwen3-4B GRPO", "qwen3-4b", 256, 1024),
+    "wide-small": _long_answers("Qwen3-0.6B GRPO", "qwen3-0.6b", 256, 1024, samples=2),
+    "wide-4b": _long_answers("Qwen3-4B GRPO", "qwen3-4b", 256, 1024, samples=2),
     "tldr-rm": Job("Llama-1B reward model, TL;DR", "train-rm", "llama-1b", "tldr", 64, PEERS, (8, 16, 32)),
     "tldr-dpo": Job("Llama-1B DPO, TL;DR", "dpo", "llama-1b", "tldr", 64, PEERS, (8, 16, 32)),
     "score": Job("Llama-1B scoring, TL;DR", "score", "llama-1b", "tldr", 512, ("transformers",), (16, 64, 128)),

@@ -22,6 +22,7 @@ SEARCHED = 12288  # tokens of earlier text, for each row
 MATCHED = 4  # a guess goes on from the place that best matches this many last tokens
 SHORTEST = 256  # answers that end sooner would not repay the drafting step's graph
 WORTHWHILE = 1.2  # tokens per row and step
+TRIAL_STEPS = 8
 EVIDENCE = 128  # rows times steps, before drafts are judged
 
 
@@ -89,6 +90,7 @@ class DraftRecord:
         self._row_steps = 0
         self._pause = 1  # strides, after the next failure
         self._waits = 0
+        self._has_paid = False
 
     def wants_drafts(self, shortest: int) -> bool:
         """Ask once for each stride that could draft. `shortest` is the fewest tokens that a live row has drawn."""
@@ -97,15 +99,20 @@ class DraftRecord:
         self._waits = max(self._waits - 1, 0)
         return not self._waits
 
+    def steps(self, stride: int) -> int:
+        """How long to make a stride that drafts: short, until drafts have paid."""
+        return stride if self._has_paid else min(stride, TRIAL_STEPS)
+
     def add(self, tokens: int, row_steps: int) -> None:
         """Count a stride that drafted. Each failure in a row doubles the pause before the next try."""
         self._tokens += tokens
         self._row_steps += row_steps
         if self._row_steps < EVIDENCE:
             return
-        if self._tokens < WORTHWHILE * self._row_steps:
+        self._has_paid = self._tokens >= WORTHWHILE * self._row_steps
+        if self._has_paid:
+            self._pause = 1
+        else:
             self._pause *= 2
             self._waits = self._pause
-        else:
-            self._pause = 1
         self._tokens = self._row_steps = 0

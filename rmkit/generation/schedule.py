@@ -157,7 +157,7 @@ class Schedule:
         remaining = self._sampling.max_new_tokens - int(self._lengths[self._live].max())
         can_draft = len(self._live) <= self._decoder.drafting_rows and remaining >= MOST_TOKENS
         if can_draft and self._drafts.wants_drafts(shortest):
-            steps = min(stride, remaining // MOST_TOKENS)
+            steps = min(self._drafts.steps(stride), remaining // MOST_TOKENS)
             self._make_room(steps * MOST_TOKENS)
             texts = earlier_texts([self._earlier_text(row) for row in self._live])
             drawn = self._decoder.advance_with_drafts(self._live_rows(), texts, steps, self._sampling)
