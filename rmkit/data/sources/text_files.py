@@ -64,11 +64,11 @@ def _sample(file: IO[bytes]) -> bytes:
 
 
 def _is_utf8(sample: bytes) -> bool:
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(sample)  # its last character may be cut
-    except UnicodeDecodeError:
-        return False
-    return b"\0" not in sample[:4]
+    """Damage, such as a character that was cut in two, spoils its own row and does not make the file a code page."""
+    text = sample.decode("utf-8", "ignore")
+    bad_bytes = len(sample) - len(text.encode())
+    good_characters = len(text) - len(text.encode("ascii", "ignore"))
+    return bad_bytes <= good_characters and b"\0" not in sample[:4]
 
 
 def guess_encoding(path: Path) -> Guess | None:

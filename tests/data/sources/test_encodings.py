@@ -57,11 +57,10 @@ def test_the_first_unusual_byte_may_come_late(tmp_path, encoding, name):
     assert ("file-encoding" in [finding.code for finding in findings(tmp_path / name)]) == (encoding != "utf-8")
 
 
-def test_a_bad_byte_in_utf8_is_warned_of_and_can_be_skipped(tmp_path):
+def test_a_bad_byte_in_utf8_spoils_only_its_row(tmp_path):
     good = "Größe,天空,no\n".encode()
     (tmp_path / "a.csv").write_bytes(b"prompt,chosen,rejected\n" + good * 4 + b"caf\xe9,a,b\n")
-    assert "utf-8" in warnings(tmp_path / "a.csv")[0].fix
-    assert read(tmp_path / "a.csv", encoding="utf-8", skip_bad_rows=True) == [("Größe", "天空", "no")] * 4
+    assert read(tmp_path / "a.csv", skip_bad_rows=True) == [("Größe", "天空", "no")] * 4
 
 
 def test_the_encoding_can_be_named(tmp_path):
