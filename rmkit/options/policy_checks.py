@@ -45,8 +45,8 @@ class CheckSftOptions(Deciding, ServedPolicyOptions, StopChecks, Compute):
 
     @model_validator(mode="after")
     def _check_local_or_served(self) -> Self:
-        if self.local_model and (not is_served(self.model) or is_served(self.local_model)):
-            raise ValueError("--local-model takes a folder or a Hub id, and needs a URL as --model.")
+        if is_served(self.local_model):
+            raise ValueError("--local-model takes a folder or a Hub id.")
         if self.fix and is_served(self.model):
             raise ValueError("--fix corrects a model's files, which a server does not give. Run it on the local model.")
         return self
@@ -77,6 +77,4 @@ class CompareOptions(Deciding, ServedPolicyOptions, PolicyRewards, Stopping, Com
     def _has_reward(self) -> Self:
         if not as_list(self.reward_model) and not self.judge:
             raise ValueError("Name what decides, with --reward-model or --judge.")
-        if self.served_baseline and not is_served(self.baseline):
-            raise ValueError("--served-baseline needs a URL as --baseline.")
         return self

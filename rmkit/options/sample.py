@@ -58,6 +58,4 @@ class SampleOptions(ServedPolicyOptions, PolicyRewards, Stopping, Compute):
             raise ValueError("Greedy sampling gives the same answer every time. Raise --temperature or --top-k.")
         if self.model and self.judge and self.num_generations < 2:
             raise ValueError("A judge compares answers, so it needs --num-generations of 2 or more.")
-        if not self.model and self.num_generations != type(self).model_fields["num_generations"].default:
-            raise ValueError("--num-generations needs a policy as --model. Without one, the data's answers are ranked.")
         return self
