@@ -157,12 +157,11 @@ class Runtime:
         shard: bool = False,
         secondary: bool = False,
         checkpointing: bool = False,
-        samples: bool = False,
         label: int | None = None,
     ) -> Model:
         """Load a model onto an engine. A `secondary` one takes `--engine` as a ceiling rather than an order.
 
-        `EngineSettings` explains `checkpointing`, `samples` and `label`.
+        `EngineSettings` explains `checkpointing` and `label`.
         """
         options = self.options
         if tuning:
@@ -179,7 +178,6 @@ class Runtime:
 
         settings = EngineSettings(
             max_batch_tokens=options.max_batch_tokens,
-            samples=samples,
             checkpointing=checkpointing,
             dropout=bool(tuning and tuning.dropout),
             fp8=_wants_fp8(options),

@@ -42,7 +42,7 @@ def online_collector(job: TrainingRun, options: Online) -> Iterator[tuple[Rollou
         warn_of_flaws(watching, job.run)
         reward, monitor = job.witnessed(reward, monitor, options.allow_reward_change)
 
-        model = job.start("policy", samples=server is None)
+        model = job.start("policy")
         sampling = model.sampling(options)
         job.describe_model(stops=sampling.stops)
         with with_generator(job, options, server, sampling) as policy:

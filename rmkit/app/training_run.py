@@ -220,7 +220,6 @@ class TrainingRun:
         scorer: bool = False,
         token_rows: Sequence[int] = (),
         new_tokens: Sequence[int] = (),
-        samples: bool = False,
     ) -> Model:
         """Load the model to train. Of `token_rows` and the data's added tokens, those that are untrained will train."""
         options = self.options
@@ -239,7 +238,6 @@ class TrainingRun:
             ),
             shard=self._shard,
             checkpointing=options.gradient_checkpointing,
-            samples=samples,
         )
         if scorer:
             # All checkpoints of a run are one reward, and so is the run made again with other settings.

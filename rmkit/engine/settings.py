@@ -12,7 +12,6 @@ class EngineSettings:
     """An engine's frozen configuration."""
 
     max_batch_tokens: int | None = None  # per micro-batch; None estimates it from free memory
-    samples: bool = False  # that estimate leaves room for a generator's cache
     checkpointing: bool = False  # recompute each layer's activations in backward
     dropout: bool = False  # apply LoRA dropout in the `train` forward
     fp8: bool = False  # multiply by frozen weights in 8-bit floats, where the engine can

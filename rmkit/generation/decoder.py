@@ -112,10 +112,10 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 def _graphed_batch_size(rows: int) -> int:
-    """Batches come in few sizes, since each needs a graph: 8, 16, 32, then multiples of 64."""
+    """Batches come in few sizes, since each needs a graph: 2, 4, 8, 16, 32, then multiples of 64."""
     if rows >= ROW_BUCKET:
         return _round_up(rows, ROW_BUCKET)
-    return max(1 << (rows - 1).bit_length(), 8)
+    return max(1 << (rows - 1).bit_length(), 2)
 
 
 def _pools_of(engine: TreeEngine) -> dict[int, Pool]:

@@ -39,7 +39,7 @@ class SampledAnswers:
         _note_long_prompts(self._examples, encoder, run)
 
         in_4bit = options.load_in_4bit or pretrained.trained_in_4bit
-        policy = runtime.start("policy", pretrained, encoder, in_4bit=in_4bit, samples=True)
+        policy = runtime.start("policy", pretrained, encoder, in_4bit=in_4bit)
         sampling = policy.sampling(options)
         self._collector = RolloutCollector(
             policy, sampling, options.num_generations, options.seed, raters.reward, monitor=raters.monitor
