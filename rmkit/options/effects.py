@@ -1,4 +1,4 @@
-"""When an option has an effect. One that is asked for and would have none is refused."""
+"""When an option has an effect. One that is asked for and would have none is refused, unless that is harmless."""
 
 from __future__ import annotations
 
@@ -26,6 +26,9 @@ class Need:
     names: str  # separated by spaces
     is_met: Callable[..., object]
     otherwise: str  # completes "--option has no effect ..."
+    # The run still does all that the option asks, as greedy decoding stays within any --top-p. A sweep or a set of
+    # options for several commands may pass it, and gets only a notice.
+    is_harmless: bool = False
 
     @property
     def deciding(self) -> list[str]:
@@ -70,8 +73,16 @@ def _several(rewards: Any, judge: Any, other: Any) -> bool:
     return len(_items(rewards, judge)) > 1 or len(_items(other)) > 1
 
 
+def _has_reward_url(reward_model: Any, monitor_reward: Any = None) -> bool:
+    return _any_url(reward_model, monitor_reward)
+
+
 def _holds_out(eval_data: Any, eval_split: str | None, eval_share: float) -> bool:
     return bool(eval_data or eval_split or eval_share)
+
+
+def _splits_data(eval_data: Any, eval_split: str | None) -> bool:
+    return not (eval_data or eval_split)
 
 
 def _may_be_on_hub(source: object) -> bool:
@@ -87,6 +98,10 @@ def _has_splits(data: Any) -> bool:
 
 
 NO_SPLITS = "on files, which have no splits: name the file itself"
+NOT_SPLIT = "with --eval-data or --eval-split: nothing of --data is held out"
+GREEDY = "at --temperature 0, which is greedy"
+NO_GENERATOR_URL = "here: it needs a server, as --generator URL"
+NO_JUDGE_URL = "here: it needs a URL as --judge"
 NO_REWARD_MODEL = "here: no reward is a model"
 NO_REWARD_URL = "here: no reward is a URL"
 NO_POLICY_HERE = "here: it describes the policy, and this process loads none"
@@ -108,12 +123,10 @@ NEEDS: dict[str, list[Need]] = {
     ],
     "Training": [
         Need("eval_split", lambda data, eval_data: _has_splits(eval_data or data), f"{NO_SPLITS}, as --eval-data"),
-        Need(
-            "eval_share split_seed",
-            lambda eval_data, eval_split: not (eval_data or eval_split),
-            "with --eval-data or --eval-split: nothing of --data is held out",
-        ),
-        Need("eval_steps split_seed", _holds_out, NOT_HELD_OUT),
+        Need("eval_share", _splits_data, NOT_SPLIT),
+        Need("split_seed", _splits_data, NOT_SPLIT, is_harmless=True),
+        Need("eval_steps", _holds_out, NOT_HELD_OUT),
+        Need("split_seed", _holds_out, NOT_HELD_OUT, is_harmless=True),
         Need("keep_best early_stopping_patience", lambda eval_steps: eval_steps, "here: it needs --eval-steps"),
         Need(
             "warmup_steps",
@@ -156,15 +169,17 @@ NEEDS: dict[str, list[Need]] = {
         Need("dpop_lambda", lambda loss_type: "dpop" in loss_type, "here: it needs --loss-type dpop"),
     ],
     "Generation": [
-        Need("top_k", lambda temperature, top_k: temperature or top_k == 1, "at --temperature 0, which is greedy"),
-        Need("top_p", lambda temperature: temperature, "at --temperature 0, which is greedy"),
-        Need("temperature top_p", lambda top_k: top_k != 1, "at --top-k 1, which is greedy"),
+        Need("top_k", lambda temperature, top_k: temperature or top_k == 1, GREEDY, is_harmless=True),
+        Need("top_p", lambda temperature: temperature, GREEDY, is_harmless=True),
+        Need("temperature top_p", lambda top_k: top_k != 1, "at --top-k 1, which is greedy", is_harmless=True),
     ],
     "Generating": [
+        Need("generator_ahead generator_folder", lambda generator: is_url(generator), NO_GENERATOR_URL),
         Need(
-            "generator_ahead generator_folder generator_timeout generator_key_variable",
+            "generator_timeout generator_key_variable",
             lambda generator: is_url(generator),
-            "here: it needs a server, as --generator URL",
+            NO_GENERATOR_URL,
+            is_harmless=True,
         ),
     ],
     "Online": [
@@ -199,10 +214,12 @@ NEEDS: dict[str, list[Need]] = {
     ],
     "Judging": [
         Need("judge_prompt judge_max_tokens", lambda judge: judge, "here: it needs --judge"),
+        Need("judge_model judge_temperature", lambda judge: is_url(judge), NO_JUDGE_URL),
         Need(
-            "judge_model judge_key_variable judge_concurrency judge_temperature judge_timeout",
+            "judge_key_variable judge_concurrency judge_timeout",
             lambda judge: is_url(judge),
-            "here: it needs a URL as --judge",
+            NO_JUDGE_URL,
+            is_harmless=True,
         ),
     ],
     "PolicyRewards": [
@@ -211,12 +228,10 @@ NEEDS: dict[str, list[Need]] = {
             "reward_ensemble",
             lambda reward_model, judge, monitor_reward=None: _several(reward_model, judge, monitor_reward),
             ONE_REWARD,
+            is_harmless=True,
         ),
-        Need(
-            "reward_key_variable reward_timeout",
-            lambda reward_model, monitor_reward=None: _any_url(reward_model, monitor_reward),
-            NO_REWARD_URL,
-        ),
+        Need("reward_key_variable", _has_reward_url, NO_REWARD_URL, is_harmless=True),
+        Need("reward_timeout", _has_reward_url, NO_REWARD_URL),
         Need(
             "reward_label reward_chat_template",
             lambda reward_model, monitor_reward=None: _any_text_reward(reward_model, monitor_reward),
@@ -226,11 +241,22 @@ NEEDS: dict[str, list[Need]] = {
             "reward_load_in_4bit",
             lambda reward_model, judge, monitor_reward=None: _any_model(reward_model, judge, monitor_reward),
             "here: this process loads no reward model or judge",
+            is_harmless=True,
         ),
     ],
     "Scoring": [
-        Need("reward_ensemble", lambda model, judge=None, baseline=None: _several(model, judge, baseline), ONE_REWARD),
-        Need("reward_key_variable", lambda model, baseline=None: _any_url(model, baseline), NO_REWARD_URL),
+        Need(
+            "reward_ensemble",
+            lambda model, judge=None, baseline=None: _several(model, judge, baseline),
+            ONE_REWARD,
+            is_harmless=True,
+        ),
+        Need(
+            "reward_key_variable",
+            lambda model, baseline=None: _any_url(model, baseline),
+            NO_REWARD_URL,
+            is_harmless=True,
+        ),
         # In serve, which has no data, it limits a function too.
         Need("reward_timeout", lambda data, model, baseline=None: _any_url(model, baseline), NO_REWARD_URL),
         Need("reward_label", lambda model, baseline=None: _any_text_reward(model, baseline), NO_REWARD_MODEL),
@@ -239,6 +265,7 @@ NEEDS: dict[str, list[Need]] = {
             "load_in_4bit",
             lambda model, judge=None, baseline=None: _any_model(model, judge, baseline),
             "here: this process loads no model",
+            is_harmless=True,
         ),
     ],
     "ServedPolicyOptions": [
@@ -249,10 +276,18 @@ NEEDS: dict[str, list[Need]] = {
             "served_key_variable served_concurrency served_timeout",
             lambda model, baseline=None: _any_url(model, baseline),
             "here: no policy is a URL",
+            is_harmless=True,
         ),
         Need(
-            "load_in_4bit chat_template",
+            "load_in_4bit",
             lambda model, baseline=None, local_model=None: _any_model(model, baseline, local_model),
+            NO_POLICY_HERE,
+        ),
+        Need(
+            "chat_template",
+            lambda chat_template, model, baseline=None, local_model=None: (
+                _any_model(model, baseline, local_model) or (chat_template == "none" and _any_url(model, baseline))
+            ),
             NO_POLICY_HERE,
         ),
     ],
