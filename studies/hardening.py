@@ -1,4 +1,4 @@
-"""Measure what `train-rm --harden` cures and what it costs. docs/hardening.md has the results.
+"""Measure what `train-rm --harden` cures and what it costs. docs/studies.md has the results.
 
     python studies/hardening.py DATA results.jsonl --split validation --sets ukp --strengths 0 0.4 1 2.67 --seeds 4
     python studies/hardening.py DATA results.jsonl --samples samples.jsonl

@@ -1,4 +1,4 @@
-"""Compare learning rates for train-rm on several data sets, sizes and models. docs/reward-models.md has the results.
+"""Compare learning rates for train-rm on several data sets, sizes and models. docs/studies.md has the results.
 
     python studies/learning_rate.py DATA results.jsonl
 

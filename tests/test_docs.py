@@ -47,11 +47,13 @@ def test_the_manuals_commands_and_programs_run(cli, world, tmp_path, monkeypatch
         rows = [row | {"chosen": f" {row['prompt'].split()[-1]} good"} for row in tiny.pairs(count, seed)]
         tiny.jsonl(tmp_path / "data" / f"{name}.jsonl", rows)
     files = [
-        ROOT / "docs" / f"{name}.md" for name in ("walkthrough", "stopping", "runs", "from-trl", "python", "notebooks")
+        ROOT / "docs" / f"{name}.md" for name in ("walkthrough", "stopping", "runs", "models", "from-trl", "python")
     ]
     (tmp_path / "suite.yaml").write_text(*blocks(files[0], "yaml"))
     for file in files:
         for words in commands(file):
+            if any("://" in word for word in words):  # it needs a server
+                continue
             code, said = cli(*words, *TINY.get(words[0], "").split())
             assert code == 0, (words, said)
         for program in blocks(file, "python"):

@@ -1,4 +1,4 @@
-# GRPO on sums that a function can check. docs/grpo.md has the commands.
+# GRPO on sums that a function can check. docs/policy-training.md has the commands.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 reward_model: train/arithmetic.py:correct
 learning_rate: 5.0e-4

@@ -1,4 +1,4 @@
-# The hardened reward model of docs/hardening.md.
+# The hardened reward model of docs/studies.md.
 #   rmkit train-rm --config train/hardened-rm.yaml --data train.jsonl --eval-data test.jsonl --out runs/hardened
 model: sentence-transformers/all-MiniLM-L6-v2
 harden: true

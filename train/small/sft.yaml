@@ -1,4 +1,4 @@
-# Step 1 of the small twin of ../tldr-online-dpo.yaml, on Anthropic's helpfulness pairs. docs/recipes.md has the commands.
+# Step 1 of the small twin of ../tldr-online-dpo.yaml, on Anthropic's helpfulness pairs. docs/studies.md has the commands.
 model: EleutherAI/pythia-14m
 lora: false
 learning_rate: 3.0e-4
