@@ -1,4 +1,4 @@
-# A reward model for UKPConvArg's arguments that is worth more than counting characters. See docs/studies.md.
+# A reward model for the arguments of UKPConvArg. docs/studies.md has the result.
 #   rmkit train-rm --config train/ukp-rm.yaml --data train.jsonl --eval-data test.jsonl --out runs/ukp
 model: sentence-transformers/all-MiniLM-L6-v2
 lora: false
