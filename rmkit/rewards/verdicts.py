@@ -43,6 +43,9 @@ REASONING_END = re.compile(
     r"|<\|(?:end_of_thought|END_THINKING)\|>",
     re.I,
 )
+# A part of the reply that a rubric asked for. It may follow the verdict, or hold it.
+SECTION = re.compile(r"<(reasoning|analysis)>((?:(?!<\1>).)*?)</\1>", re.I | re.S)
+CODE = re.compile(r"```(?!json|text|plain|markdown|latex|xml|html|yaml)[a-z][\w+#]*\n.*?```", re.S)
 
 
 class Form(IntEnum):
@@ -60,14 +63,18 @@ class Form(IntEnum):
 _NOUN = r"(?i:answer|assistant|response|option|output|model|candidate|summary)"
 _SIDE = rf"(?:{_NOUN}[ _]?)?\(?(?P<letter>[AB])\b\)?(?:'s {_NOUN})?"
 _TIE = r"(?P<tie>(?i:(?:a |it's a |it is a )?(?:tie|tied|draw|equal|same|neither))\b)"
-_RELATION = rf"(?:{_NOUN} )?(?P<left>[AB]) ?(?P<sign>>{{1,3}}|<{{1,3}}|={{1,2}}|[≈~]) ?(?:{_NOUN} )?(?P<right>[AB])\b"
+_SIGN = r"(?P<sign>>(?: ?>){0,2}=?|<(?: ?<){0,2}=?|={1,2}|[≈~])"
+_RELATION = rf"(?:{_NOUN} )?(?P<left>[AB]) ?{_SIGN} ?(?:{_NOUN} )?(?P<right>[AB])\b"
 _VALUE = rf"(?:{_RELATION}|{_SIDE}\+{{0,2}}|{_TIE})"
 _GAP = r"""[\s:="'\[(#>-]{1,8}"""
 _END = r"""(?=["'\])]{0,2} ?(?:$|[.,;:!(){}<\n–—]|- |(?:because|since|as|due)\b))"""  # "A cat" names no answer
 _DEGREE = r"(?:(?:the|a|much|far|overall|still|therefore|\w{3,14}ly) ){0,3}"
 _BETTER = r"(?:better|best|superior|preferable|preferred|stronger|winner)\b"
-_WINS = rf"(?:(?:is|was|provides|gives|provided|gave) {_DEGREE}{_BETTER}(?: (?:{_NOUN}|one|choice))?|wins)"
-_IN_ALL = rf"(?: (?:than|to|over) (?:{_NOUN} )?[AB](?:'s(?: {_NOUN})?)?| overall| here| in this case){{0,2}}"
+_IS_BETTER = rf"(?:is|was|provides|gives|provided|gave) {_DEGREE}{_BETTER}(?: (?:{_NOUN}|one|choice))?"
+_WINS = rf"(?:{_IS_BETTER}|wins|(?:outperforms|beats) (?:{_NOUN} )?[AB])"
+_IN_ALL = (
+    rf"(?: (?:than|to|over) (?:{_NOUN} )?[AB](?:'s(?: {_NOUN})?)?| overall| here| in this case| of the two){{0,2}}"
+)
 _CHOOSES = r"\bI(?: would| will|'d|'ll)? (?:choose|prefer|pick|select|say|go with|vote for)"
 _VERDICT = r"(?i:verdict|(?:final|overall)[ _](?:decision|judge?ment|winner|choice|preference))"
 _ANSWER = r"(?i:answer|winner|choice|decision|judge?ment|result|conclusion|overall|prefer(?:red|ence)|better|best)"
@@ -77,7 +84,10 @@ PATTERNS = [
         (Form.RELATION, rf"(?:\[ ?\[|(?<![a-z_)\]])\[) ?{_RELATION} ?\](?: ?\])?"),
         (Form.MARK, rf"(?<![a-z_)\]])\[\[ ?(?:{_SIDE}|{_TIE}|(?P<third>C)) ?\]\]"),  # but not rows[[A]]
         (Form.MARK, rf"(?:(?i:\[result[\]:]):?|BOXED\[|<(?i:verdict|winner)>)\s{{0,2}}[(\[]?{_VALUE}"),
-        (Form.LABEL, rf"{_VERDICT}(?: is)?{_GAP}(?:{_VALUE}|(?P<third>C))(?:(?!:){_END}| {_WINS}{_IN_ALL}{_END})"),
+        (
+            Form.LABEL,
+            rf"{_VERDICT}(?: is(?: that)?)?{_GAP}(?:{_VALUE}|(?P<third>C))(?:(?!:){_END}| {_WINS}{_IN_ALL}{_END})",
+        ),
         (Form.ANSWER, rf"(?:\\boxed\{{(?:\\text\w{{0,2}}\{{)?|<answer>)\s{{0,2}}{_VALUE}\s{{0,2}}[}}<]"),
         (Form.ANSWER, rf"""{_ANSWER}(?:[ _]\w{{1,10}})?["']?(?: is)? ?[:=](?:{_GAP})?{_VALUE}(?!:){_END}"""),
         (Form.ANSWER, rf"(?:\A|\n|(?<=[.!] ))[^\w\n]{{0,4}}{_VALUE}[^\w:]{{0,8}}\Z"),  # alone at the end
@@ -93,20 +103,28 @@ PATTERNS = [
 OPENING = re.compile(rf"\W{{0,4}}{_SIDE}(?:[.):\]\n]|(?<=\)) | [-–—] |,? because)")
 
 CONTEXT_CHARACTERS = 200
-# What stands before or after a verdict that the judge mentions, and does not give.
+# What stands before or after a verdict that the judge denies, or quotes from an answer.
 BEFORE_A_MENTION = re.compile(
-    r"(?:\b(?:not|than|instead of|as opposed to|versus|vs\.?|or|ends with|ending with|contains|includes|says|writes"
-    r"|wrote|claims|inserts|appends)|\]\]? ?/)[ \"'(\[]{0,4}$|example(?: output)?:.{0,40}$",
+    r"\b(?:not(?: a tie)?|rather than|instead of|as opposed to|argue for|ends with|ending with|contains|includes|says"
+    r"|writes|wrote|claims|inserts|appends)[ \"'(\[]{0,4}$",
     re.I,
 )
-AFTER_A_MENTION = re.compile(r"[\"']? ?(?:if\b|means\b|or [\"'\[AB]|/ ?[\[AB]|is (?:wrong|worse|incorrect|not)\b)")
-HEDGE = re.compile(r"\b(?:if|unless|otherwise|would have)\b", re.I)
+AFTER_A_MENTION = re.compile(
+    r"[\"'),]{0,2} ?(?:(?:is|would be) (?:wrong|worse|incorrect|unfair|too)\b|would (?:not|apply|require|need)\b)"
+)
+# The same for an aside: a mark that may be one of several that the judge weighs, or its verdict after all.
+BEFORE_AN_ASIDE = re.compile(r"(?:\b(?:than|versus|vs\.?|or)|\] ?/)[ \"'(\[]{0,4}$|example(?: output)?:.{0,40}$", re.I)
+AFTER_AN_ASIDE = re.compile(r"[\"']? ?(?:if\b|means\b|or [\"'\[AB]|/ ?[\[AB]|is not\b)")
+HEDGE = re.compile(r"\b(?:if(?! (?:I had to|I have to|I must|forced))|unless|otherwise|would have)\b", re.I)
 NEGATION = re.compile(
     r"\b(?:not|neither|nor|whether|if|less|least|worse|worst|false|wrong|incorrect|while|although|though)\b|n't", re.I
 )
 ONE_ASPECT = re.compile(r"\W*(?:on|for|in terms of|regarding|as for|with respect to|when it comes to|at first)\b", re.I)
 CONTRAST = re.compile(r"\b(?:but|however|yet|still|whereas|on the other hand)\b", re.I)
 RETRACTION = re.compile(r"\b(?:wait[,.!]|actually,|correction:|on reflection|on second thought|I was wrong)", re.I)
+OWN_ANSWER = re.compile(r"(?i:answer)(?: is)? ?:|\\boxed")
+WORKING_CHARACTERS = 40  # a reply may open with "Answer: B" as its verdict
+FINAL_VERDICT = re.compile(r"final verdict\W*[^\n\[]*\Z", re.I)
 SUMMING_UP = re.compile(r"\b(?:overall|in conclusion|on balance|all in all|final)\b", re.I)
 # The marks of a rubric, in the order in which rubrics list them. Judges sometimes copy that list.
 LEGENDS = [
@@ -126,24 +144,26 @@ class Statement(NamedTuple):
     end: int
     form: Form
     verdict: Verdict
-
-
-def final_answer(reply: str) -> str | None:
-    """What follows the reasoning, or None if the reasoning never ends."""
-    answer = REASONING_END.split(reply)[-1].strip()
-    return None if REASONING_START.search(answer) else answer
+    is_aside: bool = False
 
 
 def read_verdict(reply: str) -> Verdict:
     """The verdict in a complete reply: the last one that it states, unless an earlier one is more explicit."""
-    answer = final_answer(reply)
-    if answer is None:
+    verdict = _after_reasoning(SECTION.sub("\n", reply))
+    if verdict == Verdict.UNREADABLE and reply.rstrip().lower().endswith(("</reasoning>", "</analysis>")):
+        return _after_reasoning(SECTION.sub(r"\2", reply))
+    return verdict
+
+
+def _after_reasoning(reply: str) -> Verdict:
+    answer = REASONING_END.split(reply)[-1].strip()
+    if REASONING_START.search(answer):
         return Verdict.CUT_OFF
     text = _plain(answer)
     alone = re.fullmatch(rf"\W*(?:{_NOUN}\W+)?([ABab])\W*", text)
     if alone:
         return Verdict(alone[1].upper())
-    statements = _without_legends(text, sorted(_statements(text)))
+    statements = _meant(text, sorted(_statements(text)))
     last = _opening(text)
     for statement in statements:
         if statement.form > Form.HINT and (last is None or _overrules(text, statement, last)):
@@ -152,12 +172,14 @@ def read_verdict(reply: str) -> Verdict:
 
 
 def _plain(text: str) -> str:
-    """Without Markdown, escapes, typographic variants and runs of blanks."""
-    text = unicodedata.normalize("NFKC", html.unescape(text))
+    """Without code, Markdown, escapes, typographic variants and runs of blanks."""
+    text = CODE.sub("", unicodedata.normalize("NFKC", html.unescape(text)))
     variants = {"≫": ">>", "»": ">>", "≪": "<<", "“": '"', "”": '"', "’": "'", "【": "[", "】": "]", "*": "", "`": ""}
     text = text.translate(str.maketrans(variants))
-    text = re.sub(r"\\(?=[\[\]<>_])|__|\$", "", text)
-    text = re.sub(r"\[\[[ab] ?[>=]{1,2} ?[ab]\]\]", lambda mark: mark[0].upper(), text)
+    text = re.sub(r"\\(?:gg|gt|succ|textgreater)\b", ">", text)
+    text = re.sub(r"\\(?=[\[\]<>_])|__|\$|(?<=\[)_|_(?=\])|\[\[[AB]\Z", "", text)  # the last is a mark that was cut
+    text = re.sub(r"(?<=\[\[[AB])\]\] ?([<>=]{1,2}) ?\[\[", r"\1", text)
+    text = re.sub(r"(?i)\[\[ ?[ab] ?[>=]{1,2} ?[ab] ?\]\]", lambda mark: mark[0].upper(), text)
     text = re.sub(r"[^\S\n]+", " ", text)
     return re.sub(r"\n{3,}", "\n\n", re.sub(r" ?\n ?", "\n", text)).strip()
 
@@ -166,9 +188,9 @@ def _statements(text: str) -> Iterator[Statement]:
     for form, pattern in PATTERNS:
         for found in pattern.finditer(text):
             verdict = _named(found.groupdict())
-            weighed = _in_context(form, found)
-            if verdict and weighed is not None:
-                yield Statement(found.start(), found.end(), weighed, verdict)
+            statement = verdict and _in_context(text, Statement(found.start(), found.end(), form, verdict))
+            if statement:
+                yield statement
 
 
 def _named(groups: dict[str, str | None]) -> Verdict | None:
@@ -184,25 +206,45 @@ def _named(groups: dict[str, str | None]) -> Verdict | None:
     return Verdict(groups["left" if sign[0] == ">" else "right"])
 
 
-def _in_context(form: Form, found: re.Match[str]) -> Form | None:
-    """How much a match counts where it stands. None if the judge denies it, or only mentions it."""
-    before = found.string[max(found.start() - CONTEXT_CHARACTERS, 0) : found.start()]
-    after = found.string[found.end() : found.end() + CONTEXT_CHARACTERS]
-    if found[0].startswith("\n"):
-        before = ""
+def _in_context(text: str, statement: Statement) -> Statement | None:
+    """With the weight that it has where it stands. None if the judge denies it, or only mentions it."""
+    start, end, form, *_ = statement
+    words = text[start:end]
+    after = text[end : end + CONTEXT_CHARACTERS]
+    before = "" if words.startswith("\n") else text[max(start - CONTEXT_CHARACTERS, 0) : start]
     sentence = re.split(r"[.!?]\s|\n", before)[-1]
     if BEFORE_A_MENTION.search(sentence) or AFTER_A_MENTION.match(after):
         return None
+    is_aside = BEFORE_AN_ASIDE.search(sentence) or AFTER_AN_ASIDE.match(after)
     if form >= Form.MARK:
         is_hypothetical = HEDGE.search(sentence) and re.search(r"\b(?:would|could|might)\b[^:,]{0,20}$", sentence)
-        return Form.PROSE if is_hypothetical else form
+        return statement._replace(is_aside=bool(is_aside or is_hypothetical))
     clause = re.split(r"[,;:]|\b(?:so|but|therefore)\b", sentence)[-1]
-    if NEGATION.search(clause) or (form == Form.HINT and NEGATION.search(found[0])):
+    if is_aside or NEGATION.search(clause) or (form == Form.HINT and NEGATION.search(words)):
         return None
     is_limited = ONE_ASPECT.match(sentence) and "reason" not in sentence and not SUMMING_UP.search(sentence)
     if form == Form.PROSE and (is_limited or CONTRAST.match(after.lstrip(", "))):
-        return Form.HINT
-    return form
+        return statement._replace(form=Form.HINT)
+    return statement
+
+
+def _meant(text: str, statements: list[Statement]) -> list[Statement]:
+    """Without a copied rubric, and the judge's own answer to a multiple-choice question before it compares.
+
+    An aside counts as a sentence, and only if no mark of its form differs.
+    """
+    stated = {(statement.form, statement.verdict) for statement in statements}
+    comparison = re.search(r"\bAssistant [AB]\b", text)
+    meant = []
+    for statement in _without_legends(text, statements):
+        start, _, form, verdict, is_aside = statement
+        if comparison and WORKING_CHARACTERS < start < comparison.start() and OWN_ANSWER.match(text, start):
+            continue
+        if not is_aside:
+            meant.append(statement)
+        elif all(other == verdict for other_form, other in stated if other_form == form):
+            meant.append(statement._replace(form=Form.PROSE))
+    return meant
 
 
 def _without_legends(text: str, statements: list[Statement]) -> list[Statement]:
@@ -227,16 +269,20 @@ def _is_listed(text: str, first: Statement, second: Statement) -> bool:
 
 def _overrules(text: str, later: Statement, earlier: Statement) -> bool:
     """An explanation may follow an explicit verdict, and praise the other answer. That does not take it back."""
-    if earlier.form <= Form.ANSWER or later.form >= min(earlier.form, Form.MARK):
-        return True
     lead_in = text[max(earlier.end, later.start - CONTEXT_CHARACTERS) : later.end]
-    if RETRACTION.search(lead_in):
+    if earlier.form == Form.RELATION and later.form == Form.ANSWER:  # it answers the user's question
+        return False
+    if earlier.form <= Form.ANSWER or RETRACTION.search(lead_in):
         return True
-    sums_up = SUMMING_UP.search(lead_in.rpartition("\n")[2])
-    if sums_up and Form.LABEL in (earlier.form, later.form):
-        return True
+    if earlier.form == later.form == Form.RELATION:  # [A > B] in a remark after [[B>A]] is a formula
+        return text.startswith("[[", later.start) or not text.startswith("[[", earlier.start)
+    if earlier.form == Form.RELATION:
+        was_final = FINAL_VERDICT.search(text, max(earlier.start - CONTEXT_CHARACTERS, 0), earlier.start)
+        if was_final or later.form != Form.LABEL:
+            return False
     is_closing = not re.search(r"\w", text[later.end : later.end + CONTEXT_CHARACTERS].replace("/answer>", ""))
-    return is_closing and later.form >= (Form.LABEL if earlier.form == Form.RELATION else Form.ANSWER)
+    sums_up = SUMMING_UP.search(lead_in.rpartition("\n")[2]) and Form.LABEL in (earlier.form, later.form)
+    return later.form >= earlier.form or bool(sums_up) or (is_closing and later.form >= Form.ANSWER)
 
 
 def _opening(text: str) -> Statement | None:
