@@ -255,20 +255,21 @@ class Options(BaseModel):
         for name, need in without_effect(self):
             if self._as_before >= {name, *need.deciding} & type(self).model_fields.keys():
                 continue  # a run goes on as it began
-            notice = self.refuse_if_asked(name, need.otherwise, need.deciding)
+            notice = self.refuse_if_asked(name, need.otherwise, need.deciding, is_harmless=need.is_harmless)
             rest = self.model_copy(update={name: type(self).model_fields[name].default})
             rest._left_out = self._left_out | {name: notice}
             rest._overridden = self._overridden | {name}
             return rest._leaving_out_idle()
         return self
 
-    def refuse_if_asked(self, name: str, reason: str, deciding: Collection[str]) -> str:
+    def refuse_if_asked(self, name: str, reason: str, deciding: Collection[str], *, is_harmless: bool = False) -> str:
         """Refuse an option that has no effect, for a `reason` that lies in `deciding`, or return a notice of it."""
-        if name in self._typed:
-            raise InputError(f"{flag(name)} has no effect {reason}. Drop it.")
-        if name in self._written and self._overridden.isdisjoint(deciding):
-            raise InputError(f"{flag(name)} has no effect {reason}. Remove `{name}` from {self.config}.")
-        return f"{flag(name)} has no effect {reason}. It is ignored."
+        problem = f"{flag(name)} has no effect {reason}."
+        if name in self._typed and not is_harmless:
+            raise InputError(f"{problem} Drop it.")
+        if name in self._written and self._overridden.isdisjoint(deciding) and not is_harmless:
+            raise InputError(f"{problem} Remove `{name}` from {self.config}.")
+        return f"{problem} It is ignored."
 
     @property
     def left_out(self) -> Mapping[str, str]:
