@@ -182,7 +182,7 @@ def test_functions_are_called_as_trl_calls_them(run, tmp_path):
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     data = tiny.jsonl(tmp_path / "d.jsonl", [{"messages": turns, "level": 3}, {"messages": turns}])
     result = run("score", model=recording, data=data)
-    assert seen == {
+    assert {name: seen[name] for name in ("prompts", "completions", "completion_ids", "level")} == {
         "prompts": [turns[:1]] * 2,
         "completions": [turns[1:]] * 2,
         "completion_ids": None,

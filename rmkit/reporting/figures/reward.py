@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rmkit.reporting import charts
 from rmkit.reporting.cards import Record
 from rmkit.reporting.charts import Chart, Curve
-from rmkit.reporting.row_kinds.responses import Response, pair_margins, responses
+from rmkit.reporting.row_kinds.responses import MOST_COMPARED, Response, is_long, pair_margins, responses
 from rmkit.reporting.text import character_count
 from rmkit.results.record import Run
 
@@ -64,6 +64,8 @@ def _ranked_charts(run: Run, rows: Sequence[Record]) -> Iterator[Chart | None]:
     yield _score_histogram("Scores", by_rank)
     margins = [margin for row in rows for margin in pair_margins(row)]
     note = "Pairs left of zero are wrong."
+    if any(map(is_long, rows)):
+        note += f" Of a long list, at most {MOST_COMPARED} evenly spaced answers are compared here."
     if 0 in margins:  # a bin would count them as right
         note += f" Ties are left out: {margins.count(0):,} of {len(margins):,} pairs."
     decided = {"margin": [margin for margin in margins if margin]}

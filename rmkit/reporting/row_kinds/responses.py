@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import permutations
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from typing import NamedTuple
 from rmkit.reporting.cards import Record, RowKind, Side, flags, shown_score, side
 from rmkit.reporting.row_kinds.labels import label_remarks, label_tags
 from rmkit.reporting.text import Said, StoredText
+
+MOST_COMPARED = 128  # responses of one row; the pairs of more are too many to visit
 
 
 class Response(NamedTuple):
@@ -39,13 +42,21 @@ def responses(row: Record) -> list[Response]:
     return []
 
 
+def is_long(row: Record) -> bool:
+    """Whether the row ranks more responses than `pair_margins` compares."""
+    return row.get("margin") is not None and len(row.get("ranks") or ()) > MOST_COMPARED
+
+
 def pair_margins(row: Record) -> list[float]:
-    """The better answer's score minus the worse one's, for every pair that the data ranks."""
+    """The better answer's score minus the worse one's, for every pair that the data ranks.
+
+    Of a long list, only evenly spaced answers are compared.
+    """
     if row.get("margin") is None:
         return []
     if not row.get("ranks") or not row.get("scores"):
         return [row["margin"]]
-    ranked = zip(row["ranks"], row["scores"], strict=True)
+    ranked = list(zip(row["ranks"], row["scores"], strict=True))[:: math.ceil(len(row["ranks"]) / MOST_COMPARED)]
     return [
         score - other_score for (rank, score), (other_rank, other_score) in permutations(ranked, 2) if rank < other_rank
     ]
@@ -59,16 +70,18 @@ def _headings(answers: Sequence[Response]) -> list[str]:
         return [f"Response {number} of {len(answers)}" for number in range(1, len(answers) + 1)]
     if len(ranks) == 2:
         return ["Chosen" if answer.rank == ranks[0] else "Rejected" for answer in answers]
-    return [f"Ranked {ranks.index(answer.rank or 0) + 1} of {len(ranks)}" for answer in answers]
+    places = {rank: place for place, rank in enumerate(ranks, 1)}
+    return [f"Ranked {places[answer.rank or 0]} of {len(ranks)}" for answer in answers]
 
 
 def _sides(row: Record) -> list[Side]:
     answers = responses(row)
     scores = {answer.score for answer in answers if answer.score is not None}
+    highest = max(scores, default=None)
     sides = []
     for index, (heading, answer) in enumerate(zip(_headings(answers), answers, strict=True)):
         remarks = label_remarks(row, index)
-        if len(answers) > 2 and len(scores) > 1 and answer.score == max(scores):
+        if len(answers) > 2 and len(scores) > 1 and answer.score == highest:
             remarks.append("the highest")
         if answer.baseline_score is not None:
             remarks.append(f"baseline's score {shown_score(answer.baseline_score)}")
@@ -77,19 +90,20 @@ def _sides(row: Record) -> list[Side]:
     return sides
 
 
-def _outcome(margins: Sequence[float]) -> str:
-    if min(margins) > 0:
-        return "right"
-    if max(margins) > 0:
-        return "partly right"
-    if min(margins) < 0:
-        return "wrong"
-    return "tie"
+def _outcome(row: Record) -> list[str]:
+    if is_long(row):
+        correct, tied = row["correct"], row["tied"]
+    elif margins := pair_margins(row):
+        correct, tied = sum(margin > 0 for margin in margins) / len(margins), margins.count(0) / len(margins)
+    else:
+        return []
+    if correct:
+        return ["right" if correct == 1 else "partly right"]
+    return ["tie" if tied == 1 else "wrong"]
 
 
 def _tags(row: Record) -> list[str]:
-    margins = pair_margins(row)
-    tags = [_outcome(margins)] if margins else []
+    tags = _outcome(row)
     if any(Said.in_text(answer.text).is_empty for answer in responses(row)):
         tags.append("empty")
     tags += [*label_tags(row), *flags(row, "seen_prompt")]
@@ -99,6 +113,8 @@ def _tags(row: Record) -> list[str]:
 
 
 def _pairs_right(row: Record) -> str:
+    if is_long(row):
+        return f"{row['correct']:.1%} of pairs right"
     margins = pair_margins(row)
     if len(margins) < 2:
         return ""

@@ -11,6 +11,7 @@ from rmkit.data.example import Example
 from rmkit.errors import InputError
 from rmkit.evaluation.reward.best_of_n import expected_gold
 from rmkit.evaluation.reward.rows import PARTNERS, ScoredExample
+from rmkit.reporting.row_kinds.responses import pair_margins
 
 
 @pytest.mark.parametrize(("count", "levels"), [(2, 2), (9, 3), (300, 2), (300, 5), (300, 10_000)])
@@ -27,6 +28,7 @@ def test_a_rows_shares_equal_those_of_all_its_pairs(count, levels):
     assert set(row.pairs) <= set(every_pair)
     assert set(itertools.chain(*row.pairs)) == set(range(count))
     assert len(row.pairs) <= PARTNERS * count
+    assert len(pair_margins(row.as_record())) <= PARTNERS * count  # what the page draws
     assert np.mean(np.array(row.margins) > 0) == pytest.approx(row.correct, abs=0.02)
 
 
