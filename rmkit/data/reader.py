@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,6 +30,7 @@ from rmkit.results.lineage import LINEAGE_COLUMN
 
 __all__ = ["Data", "Need", "Source", "Tally", "grouped_by_prompt"]
 
+LONGEST_TRAINED_LIST = 128  # a list is one item of a step, and its loss has a term for every pair
 SAMPLE_ROWS = 100
 SAMPLE_CHARACTERS = 2 * MAX_ROW_CHARACTERS
 
@@ -131,7 +133,7 @@ class Source:
             need = "pairs" if layout.ranked else "prompts"
         examples = self._examples(reader, rows, head, tally)
         if layout.grouped and need == "pairs":
-            examples = grouped_by_prompt(examples)
+            examples = grouped_by_prompt(examples, None if self.keep_rated else LONGEST_TRAINED_LIST)
         for example in examples:
             reason = self._reason_to_drop(example, need)
             if reason:
@@ -253,13 +255,21 @@ def _share_of_bad_rows(reader: PartReader, records: list[Record]) -> float:
     return bad / len(records)
 
 
-def grouped_by_prompt(examples: Iterable[Example]) -> Iterator[Example]:
-    """Rated single responses become one ranked example for each prompt."""
+def grouped_by_prompt(examples: Iterable[Example], longest: int | None = None) -> Iterator[Example]:
+    """Rated single responses become one ranked example for each prompt.
+
+    More than `longest` rows are dealt out by rating into several examples, so that each spans the ratings.
+    """
     groups: dict[str, list[Example]] = {}
     for example in examples:
         context = [example.begun_prompt, example.tools, example.template_kwargs]
         groups.setdefault(digest(context), []).append(example)
-    for group in groups.values():
+    hands = []
+    for rows in groups.values():
+        count = math.ceil(len(rows) / (longest or len(rows)))
+        by_rating = sorted(rows, key=lambda row: row.ratings or []) if count > 1 else rows
+        hands += [by_rating[start::count] for start in range(count)]
+    for group in hands:
         rated: list[tuple[float, Text, Example]] = []
         for example in group:
             for rating, response in zip(example.ratings or [], example.responses, strict=True):

@@ -112,3 +112,11 @@ def test_the_real_formats(shared):
     assert len(read(folder / "kto_unpaired_llamafactory.json", "responses")) == 50
     with pytest.raises(InputError, match="no pairs"):
         read(folder / "kto_unpaired_llamafactory.json")
+
+
+def test_many_ratings_of_one_prompt_are_trained_on_in_short_lists(tmp_path):
+    rows = [{"prompt": "q", "response": f"a {number}", "score": number % 5} for number in range(300)]
+    (tmp_path / "d.json").write_text(json.dumps(rows))
+    examples, _ = Source(tmp_path / "d.json", "pairs").load()
+    assert [(len(example.responses), len(set(example.ratings))) for example in examples] == [(100, 5)] * 3
+    assert sorted(number for example in examples for number in example.row_numbers) == list(range(300))
