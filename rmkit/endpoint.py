@@ -38,6 +38,7 @@ LOG_EVERY_SECONDS = 10.0
 MAX_QUOTED_CHARACTERS = 300
 KEY_FRAGMENT_LENGTH = 8
 SHORTEST_SECRET = 12  # a shorter key, such as EMPTY, may also be a word of an answer
+ASKS_FOR_KEY = re.compile(r"api.?key|authorization header", re.I)  # some providers say so with a 400
 PROVIDER_VARIABLES = {"api.openai.com": "OPENAI_API_KEY"}
 
 
@@ -104,8 +105,9 @@ class ApiKey:
 
 def key_variable(url: httpx.URL, role: Role, option: str | None) -> str | None:
     """The variable whose key goes to `url`. `option` is what the user gave as the role's key variable."""
-    if option:
-        return named_variable(option, url.host, url.port or (443 if url.scheme == "https" else 80))
+    named = option and named_variable(option, url.host, url.port or (443 if url.scheme == "https" else 80))
+    if named:
+        return named
     if _is_this_machine(url.host):
         return role.local_variable
     is_standard_https = url.scheme == "https" and url.port in (None, 443)
@@ -309,7 +311,8 @@ class Endpoint:
         self, response: Response, advice: str = "", kind: type[InputError | RunError] = InputError
     ) -> InputError | RunError:
         """What to raise for a response that is of no use. `advice` and `kind` are for a fault of the request itself."""
-        if response.status in (401, 403):
+        asks_for_key = response.status == 400 and not self._key.is_set and ASKS_FOR_KEY.search(response.text)
+        if response.status in (401, 403) or asks_for_key:
             return InputError(self._key_advice(response))
         answered = f"{self.name} answered {response.request.route} with {response.status}: {self.quoted(response.text)}"
         if 300 <= response.status < 400:

@@ -20,9 +20,10 @@ from rmkit.evaluation.served.policy import ServedPolicy
 from rmkit.generation.samples import Sampling
 from rmkit.generation.vllm_client import VllmClient
 from rmkit.options.online import GrpoOptions
-from rmkit.options.policy_checks import CompareOptions
+from rmkit.options.policy_checks import CheckSftOptions, CompareOptions
 from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.options.rewards import Judging, Rewarding
+from rmkit.options.suite import read_suite
 from rmkit.rewards.endpoint import EndpointJudge
 from rmkit.rewards.served import ServedReward
 from rmkit.rewards.settings import ModelSettings
@@ -118,6 +119,8 @@ def _keys(monkeypatch, tmp_path):
         ("http://b.test:81", REWARD, "a.test=A,B.test:81=B,b.test=C", "B"),
         ("https://b.test", REWARD, "a.test=A,b.test:443=B", "B"),
         ("http://c.test", REWARD, "a.test=A", None),
+        ("https://api.openai.com/v1", JUDGE, "a.test=A", "OPENAI_API_KEY"),
+        ("http://[2001:db8::1]:81", REWARD, "[2001:db8::1]:81=A", "A"),
     ],
 )
 def test_which_variable_goes_to_which_url(url, role, option, wanted):
@@ -134,6 +137,9 @@ def test_a_remote_server_gets_no_key_until_one_is_named_and_the_error_says_how(r
     with pytest.raises(InputError, match="refused the key in MY_KEY"):
         CLIENTS[role]("https://example.test/v1", "MY_KEY")
     assert sent[-1] == f"Bearer {KEY}"
+    transport.handler = lambda request: httpx.Response(400, text="Missing Authorization header.")
+    with pytest.raises(InputError, match=f"--{role}-key-variable"):
+        CLIENTS[role]("https://example.test/v1", None)
 
 
 @every_client
@@ -224,17 +230,32 @@ def test_options_that_would_store_or_share_a_key_are_refused(command, given, sai
 
 def test_the_default_that_an_old_run_stored_does_not_count_as_naming_the_variable(tmp_path):
     def variable(stored, **given):
-        (tmp_path / "config.yaml").write_text(yaml.safe_dump({"data": "d", "judge": "http://a.test"} | stored))
-        return EvalRmOptions.layered({"config": tmp_path / "config.yaml"} | given).judge_key_variable
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
+        return CheckSftOptions.layered({"config": tmp_path / "config.yaml"} | given).served_key_variable
 
-    named = {"judge_key_variable": "OPENAI_API_KEY"}
-    format_2 = named | {"reward_key_variable": "RMKIT_API_KEY"}
-    assert variable(named) == "OPENAI_API_KEY"
-    assert variable(format_2) is None
-    assert variable(format_2, **named) == "OPENAI_API_KEY"
-    (tmp_path / "summary.json").write_text("{}")
-    assert variable(named) is None  # format 1
-    assert variable(named | {"reward_key_variable": None}) == "OPENAI_API_KEY"
+    named = {"data": "d", "model": "http://a.test", "served_key_variable": "SERVED_API_KEY"}
+    of_a_run = CheckSftOptions(**named).stored()
+    assert variable(named) == "SERVED_API_KEY"
+    assert variable(of_a_run) is None  # a copy, which may be of any format
+    assert variable(of_a_run, **named) == "SERVED_API_KEY"
+    for number, wanted in [(2, None), (3, "SERVED_API_KEY")]:
+        (tmp_path / "summary.json").write_text(json.dumps({"format": number}))
+        assert variable(of_a_run) == wanted
+
+
+def test_a_key_that_was_named_beside_a_url_does_not_follow_an_override_to_another_host(tmp_path):
+    shared = {"data": "d", "judge": "https://a.test/v1", "judge_key_variable": "MY_KEY"}
+    overrides = [{}, {"judge": "https://a.test/v2"}, {"judge": "https://b.test/v1"}]
+    overrides.append(overrides[-1] | {"judge_key_variable": "B_KEY"})
+    checks = {str(number): {"command": "eval-rm"} | own for number, own in enumerate(overrides)}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(shared))
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump({"defaults": shared, "checks": checks}))
+
+    given = [{"config": tmp_path / "job.yaml"} | own for own in overrides]
+    given += [check.options for check in read_suite(tmp_path / "suite.yaml")]
+    jobs = map(EvalRmOptions.layered, given)
+    sent = [key_variable(httpx.URL(job.judge), JUDGE, job.judge_key_variable) for job in jobs]
+    assert sent == ["MY_KEY", "MY_KEY", None, "B_KEY"] * 2
 
 
 def test_a_served_policy_continues_a_begun_answer_and_keeps_its_stop_string(transport):

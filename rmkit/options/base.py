@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from rmkit.errors import InputError, brief, clipped, nearest
 from rmkit.options.effects import without_effect
-from rmkit.options.keys import without_old_defaults
+from rmkit.options.keys import check_keys, overridden, without_old_defaults
 from rmkit.options.paths import OBJECT_OPTIONS, anchored_option, follow_move, lived_in_memory
 from rmkit.options.yaml_files import read_yaml as read_yaml
 
@@ -134,10 +134,10 @@ def _read_config(path: Any) -> _Layer:
     if "config" in values:
         raise InputError(f"{path} has the key `config`, but one file cannot include another. Merge the two.")
     file = Path(path).expanduser()
-    values = follow_move(without_old_defaults(values, file), file.parent)
-    if file.name == "config.yaml" and file.with_name("summary.json").is_file():
-        return _Layer(values, is_of_a_run=True)
-    return _Layer.of(values)
+    layer = _Layer.of(follow_move(values, file.parent))
+    if layer.is_of_a_run or (file.name == "config.yaml" and file.with_name("summary.json").is_file()):
+        return _Layer(without_old_defaults(layer.values, file), is_of_a_run=True)
+    return layer
 
 
 def _config_of_resumed_run(values: Mapping[str, Any]) -> _Layer:
@@ -181,6 +181,11 @@ class Options(BaseModel):
 
     config: PathValue | None = Field(default=None, description="A YAML file of options. Flags override it.")
 
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        check_keys(dict(self))
+        return self
+
     @classmethod
     def layered(cls, given: Mapping[str, Any], *, unasked: Collection[str] = ()) -> Self:
         """Defaults, then the run being resumed, then YAML, then what was typed. Bad values raise InputError.
@@ -198,7 +203,7 @@ class Options(BaseModel):
         if any(given.get(name) for name in RUN_LENGTHS):
             for name in RUN_LENGTHS:
                 file.values.pop(name, None)
-        values = resumed.values | file.values | typed.values
+        values = overridden(resumed.values, overridden(file.values, typed.values, cls.model_fields), cls.model_fields)
         cls._check_names(values, given)
         options = cls._checked(values)
 

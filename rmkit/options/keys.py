@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,41 +31,65 @@ def named_variable(option: str, host: str, port: int) -> str | None:
     """The variable that a key option names for one server."""
     if "=" not in option:
         return option
-    by_host = {name.lower(): variable for name, variable in (part.split("=") for part in option.split(","))}
+    by_host = dict(part.split("=") for part in re.sub(r"[\[\]]", "", option).split(","))
+    by_host = {name.lower(): variable for name, variable in by_host.items()}
     return by_host.get(f"{host}:{port}") or by_host.get(host)
 
 
-def check_keys(flag: str, option: str | None, specs: Iterable[object]) -> None:
-    """Raise ValueError, without showing the secret, if one would be stored or would go to another's server.
+def _urls(values: Mapping[str, Any], key_option: str, offered: Container[str]) -> list[str]:
+    """The servers that a key option is for, in a command that has the `offered` options."""
+    names = {
+        "judge_key_variable": ["judge"],
+        "reward_key_variable": ["reward_model", "monitor_reward"],
+        "served_key_variable": [],
+        "generator_key_variable": ["generator"],
+    }
+    names["served_key_variable" if "served_key_variable" in offered else "reward_key_variable"] += ["model", "baseline"]
+    given = [values.get(name) for name in names[key_option]]
+    specs = [spec for value in given for spec in (value if isinstance(value, list | tuple) else [value])]
+    return list(filter(is_url, specs))
 
-    `option` is the value of `flag`, and applies to the URLs among `specs`.
-    """
-    if option and not re.fullmatch(rf"{_NAME}|{FOR_ONE_HOST}(,{FOR_ONE_HOST})*", option):
-        raise ValueError(f"{flag} takes the name of an environment variable, such as MY_API_KEY, and not the key.")
-    hosts = set()
-    for url in filter(is_url, specs):
-        address = str(url).partition("://")[2]
-        host = address.partition("/")[0]
-        if "@" in host or "?" in address:
+
+def _hosts(urls: list[str]) -> list[str]:
+    return sorted({re.sub(r":\d*$", "", url.split("/")[2]).strip("[]").lower() for url in urls})
+
+
+def check_keys(values: Mapping[str, Any]) -> None:
+    """Raise ValueError, without showing the secret, if one would be stored or would go to another's server."""
+    for name in filter(values.__contains__, OLD_DEFAULTS):
+        flag = "--" + name.replace("_", "-")
+        option = values[name]
+        if option and not re.fullmatch(rf"{_NAME}|{FOR_ONE_HOST}(,{FOR_ONE_HOST})*", option):
+            raise ValueError(f"{flag} takes the name of an environment variable, such as MY_API_KEY, and not the key.")
+        urls = _urls(values, name, offered=values)
+        if any("@" in url.split("/")[2] or "?" in url for url in urls):
             raise ValueError(
                 "A URL is stored with the run, so it takes no password or query. "
                 f"Put the key in an environment variable, and name that with {flag}."
             )
-        hosts.add(re.sub(r":\d*$", "", host).strip("[]").lower())
-    if option and "=" not in option and len(hosts) > 1:
-        first, second, *_ = sorted(hosts)
-        raise ValueError(
-            f"{flag} would send one key to both {first} and {second}. "
-            f"Say whose it is, as in {flag} {first}={option}, with commas between hosts."
-        )
+        hosts = _hosts(urls)
+        if option and "=" not in option and len(hosts) > 1:
+            raise ValueError(
+                f"{flag} would send one key to both {hosts[0]} and {hosts[1]}. "
+                f"Say whose it is, as in {flag} {hosts[0]}={option}, with commas between hosts."
+            )
+
+
+def overridden(earlier: Mapping[str, Any], later: Mapping[str, Any], offered: Container[str]) -> dict[str, Any]:
+    """Two layers of options as one. A key that was named beside a URL does not follow an override to another host."""
+    values = {**earlier, **later}
+    for name in OLD_DEFAULTS.keys() - later.keys():
+        variable = earlier.get(name)
+        meant, now = (_hosts(_urls(layer, name, offered)) for layer in (earlier, values))
+        if isinstance(variable, str) and re.match(VARIABLE_NAME, variable) and len(meant) == 1 and set(now) - {*meant}:
+            values[name] = f"{meant[0]}={variable}"
+    return values
 
 
 def without_old_defaults(values: dict[str, Any], config: Path) -> dict[str, Any]:
-    """The options in a YAML file, less the key variables that an old run stored although nobody had named them."""
-    is_of_a_run = config.name == "config.yaml" and config.with_name("summary.json").is_file()
-    old = {name for name, default in OLD_DEFAULTS.items() if values.get(name) == default}
-    # Format 1 has no reward_key_variable. Format 2 has both defaults, which also tells a copy of its file.
-    is_format_1 = is_of_a_run and "reward_key_variable" not in values
-    if "judge_key_variable" in old and ("reward_key_variable" in old or is_format_1):
-        return {name: value for name, value in values.items() if name not in old}
-    return values
+    """A run's options, less the key variables that formats 1 and 2 stored although nobody had named them."""
+    is_old = all(values.get(name, "") is not None for name in OLD_DEFAULTS)  # all that a copy of the file shows
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if config.name == "config.yaml":
+            is_old = json.loads(config.with_name("summary.json").read_bytes())["format"] < 3
+    return {name: value for name, value in values.items() if not (is_old and (name, value) in OLD_DEFAULTS.items())}

@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rmkit.options.base import Commas, PathValue, Rewards, as_list
 from rmkit.options.compute import Stopping
-from rmkit.options.keys import check_keys
 from rmkit.options.rates import GRPO
 from rmkit.options.rewards import PolicyRewards
 from rmkit.options.training import Preference, Referenced
@@ -48,7 +47,6 @@ class Generating(Referenced):
 
     @model_validator(mode="after")
     def _check_generator(self) -> Self:
-        check_keys("--generator-key-variable", self.generator_key_variable, [self.generator])
         if not self.uses_server:
             return self
         scheme, _, address = self.generator.partition("://")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from rmkit.options.base import Numbers, PathValue
-from rmkit.options.keys import SEVERAL_HOSTS, check_keys
+from rmkit.options.keys import SEVERAL_HOSTS
 from rmkit.options.labels import AttributeWeighting
 
 
@@ -34,16 +34,6 @@ class Rewarding(AttributeWeighting):
         description="Maximum seconds for one request to a reward's URL, including retries. In `serve`, also for one "
         "call of a reward function.",
     )
-
-    @model_validator(mode="after")
-    def _check_reward_keys(self) -> Self:
-        names = ["reward_model", "monitor_reward"]
-        if not hasattr(self, "served_key_variable"):  # where there is one, these are policies
-            names += ["model", "baseline"]
-        values = [getattr(self, name, None) for name in names]
-        specs = [spec for value in values for spec in (value if isinstance(value, list) else [value])]
-        check_keys("--reward-key-variable", self.reward_key_variable, specs)
-        return self
 
 
 class Judging(Rewarding):
@@ -77,11 +67,6 @@ class Judging(Rewarding):
         default=True,
         description="Reuse the endpoint's cached verdicts, if it repeats a sample of them. --no-reuse asks it again.",
     )
-
-    @model_validator(mode="after")
-    def _check_judge_key(self) -> Self:
-        check_keys("--judge-key-variable", self.judge_key_variable, [self.judge])
-        return self
 
 
 class PolicyRewards(Judging):

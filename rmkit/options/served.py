@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Self
-
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from rmkit.options.base import Options
-from rmkit.options.keys import SEVERAL_HOSTS, check_keys, is_url
+from rmkit.options.keys import SEVERAL_HOSTS, is_url
 
 URL_TOO = " Or the base URL of an OpenAI-compatible server, such as http://localhost:8000/v1."
 is_served = is_url
@@ -28,9 +26,3 @@ class ServedPolicyOptions(Options):
     served_timeout: float = Field(
         default=600.0, gt=0, description="Maximum seconds to wait for one answer, including retries."
     )
-
-    @model_validator(mode="after")
-    def _check_served(self) -> Self:
-        policies = [getattr(self, name, None) for name in ("model", "baseline")]
-        check_keys("--served-key-variable", self.served_key_variable, policies)
-        return self

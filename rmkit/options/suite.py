@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from rmkit.errors import InputError, brief, clipped, nearest
+from rmkit.options.keys import overridden
 from rmkit.options.paths import anchored_option
 from rmkit.options.policy_checks import CheckSftOptions, CompareOptions
 from rmkit.options.reward_checks import EvalRmOptions
@@ -143,7 +144,8 @@ def _checks(name: str, entry: _Entry, defaults: Mapping[str, Any], folder: Path)
     reserved = own.keys() & RESERVED_OPTIONS
     if reserved:
         raise InputError(f"Check {name}: `{min(reserved)}` cannot be set in a suite. Remove it.")
-    shared = {key: value for key, value in defaults.items() if key in options_type.model_fields} | own
+    offered = options_type.model_fields
+    shared = overridden({key: value for key, value in defaults.items() if key in offered}, own, offered)
 
     variants = {f"{name}/{label}": shared | {"model": model} for label, model in _named_models(entry, shared).items()}
     for check_name, given in (variants or {name: shared}).items():
