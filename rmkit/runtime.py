@@ -89,11 +89,12 @@ class Model:
         groups = self.generator.generate([prompt for _, prompt in items], keys, sampling, advance)
         answers = []
         for (example, prompt), samples in zip(items, groups, strict=True):
-            answers.append([self._read(example, prompt, sampling.cut(sample)) for sample in samples])
+            answers.append([self._read(example, prompt, sample, sampling) for sample in samples])
         return answers
 
-    def _read(self, example: Example, prompt: Ids, sample: Sample) -> Answer:
-        answer = read_answer(self.encoder, example, prompt, sample)
+    def _read(self, example: Example, prompt: Ids, sample: Sample, sampling: Sampling) -> Answer:
+        stop_strings = sampling.stop_strings.texts if sampling.stop_strings else ()
+        answer = read_answer(self.encoder, example, prompt, sampling.cut(sample), stop_strings)
         return replace(answer, written=answer.response) if self.parses_for_functions else answer
 
 

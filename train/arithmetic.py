@@ -6,10 +6,11 @@ from typing import Any
 
 
 def correct(completions: list[Any], total: list[int], **_: Any) -> list[float]:
-    """1 if the last number in the answer is the data's `total`, and else 0."""
+    """1 if the last number in the final answer is the data's `total`, and else 0."""
     rewards = []
     for completion, wanted in zip(completions, total, strict=True):
-        numbers = re.findall(r"\d+", completion[-1]["content"])
+        message = completion[-1]
+        numbers = re.findall(r"\d+", message.get("final_answer", message["content"]))  # without any reasoning
         rewards.append(float(numbers[-1:] == [str(wanted)]))
     return rewards
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Example, Message, Text, full_text
+from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Example, Message, Text, as_turns, full_text
+from rmkit.data.rendered_chats import sole_question
 from rmkit.data.tokenize.encoder import Encoder
-from rmkit.data.tokenize.parsing import stays_in_text
+from rmkit.data.tokenize.parsing import opened_thought, stays_in_text
 from rmkit.data.tree import Ids
 from rmkit.generation.samples import Sample
 
 FINAL_ANSWER = "final_answer"
+# A stop string that begins a line or ends in a colon opens what follows the answer, unless it closes a tag or a block.
+OPENS_NEXT = re.compile(r"(?!\s*(?:</|\[/|[`)\]}$]+\s*\Z))(?:\n.*|.*[:：]\s*)", re.DOTALL)
 
 
 @dataclass
@@ -32,11 +38,16 @@ class Answer:
         return len(self.sample.ids) - self.sample.finished
 
 
-def read_answer(encoder: Encoder, example: Example, prompt: Ids, sample: Sample) -> Answer:
+def read_answer(
+    encoder: Encoder, example: Example, prompt: Ids, sample: Sample, stop_strings: Sequence[str] = ()
+) -> Answer:
     """Parse a sample that was drawn after `prompt`, the example's encoded prompt."""
     ids = sample.ids.tolist()
     stop = ids.pop() if sample.finished and _only_ends(encoder, ids[-1]) else None
     parsed = encoder.parse_sample(example, prompt, ids, stop)
+    if stop_strings:
+        begun = encoder.renderer.as_fed(example).begun
+        parsed.text = before_next_turn(parsed.text, stop_strings, begun["content"] if begun else "")
     message: Message = {"role": "assistant", "content": parsed.text}
     if parsed.tool_calls:
         message["tool_calls"] = parsed.tool_calls
@@ -52,6 +63,13 @@ def read_answer(encoder: Encoder, example: Example, prompt: Ids, sample: Sample)
 
 def _only_ends(encoder: Encoder, stop: int) -> bool:
     return stop in (encoder.tokenizer.eos_token_id, encoder.turn_end) or not stays_in_text(encoder.controls, stop)
+
+
+def before_next_turn(text: str, stop_strings: Sequence[str], opening: str = "") -> str:
+    """An answer without a stop string such as `User:`, which is no part of it. One in its `opening` stopped nothing."""
+    start = len(os.path.commonprefix([text, opening]))  # a template may trim it
+    places = [text.find(stop, start) for stop in stop_strings if OPENS_NEXT.fullmatch(stop)]
+    return text[: min((place for place in places if place >= 0), default=None)]
 
 
 def with_text(message: Message, written: str) -> Message:
@@ -70,7 +88,16 @@ def without_text(message: Message) -> Message:
 
 def written_responses(example: Example) -> list[Text]:
     """The responses as a reward function gets them."""
-    return example.written or [as_written(response) for response in example.responses]
+    responses = example.written or [as_written(response) for response in example.responses]
+    opening = opened_thought(sole_question(example.prompt) or "") if example.may_be_rendered else ""
+    return [_opened_with(opening, response) for response in responses] if opening else responses
+
+
+def _opened_with(opening: str, response: Text) -> Text:
+    """A message holds the whole turn, also where a chat that was already rendered has opened its reasoning."""
+    first, *later = as_turns(response, "assistant")
+    is_whole = first["content"].lstrip().startswith(THINK_OPEN)
+    return response if is_whole else [{**first, "content": opening + first["content"]}, *later]
 
 
 def as_written(response: Text) -> Text:

@@ -65,7 +65,7 @@ class Stopping(Generation):
     stop_token: Annotated[Sequence[str], Several] = Field(
         default=(),
         description="Any text that ends an answer, such as </answer>. It stays in the answer, unless it is a control "
-        "token. Can be repeated.",
+        "token or opens the next turn, as User: does. Can be repeated.",
     )
     stop_token_id: Annotated[Sequence[int] | int, Commas] = Field(
         default=(), description="Extra tokens that end an answer, by id."

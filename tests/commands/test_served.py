@@ -173,4 +173,4 @@ def test_a_stop_string_ends_a_reply_and_stays_in_what_a_function_sees():
 def test_a_begun_answer_is_whole_once_and_its_opening_stops_nothing(content):
     begun = {"role": "assistant", "content": "Sure.\n"}
     reply = said(content=content).cut(["\n"], begun["content"]).after(begun)
-    assert reply.text == reply.written == "Sure.\nIt is 4.\n"
+    assert (reply.text, reply.written) == ("Sure.\nIt is 4.", "Sure.\nIt is 4.\n")

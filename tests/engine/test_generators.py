@@ -1,5 +1,8 @@
 """The generators against stock `generate`, and against each other."""
 
+from collections import defaultdict
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,7 @@ from rmkit.generation.builtin import BuiltinGenerator
 from rmkit.generation.drafts import DraftRecord
 from rmkit.generation.generators import generator_for
 from rmkit.generation.samples import Sampling
+from rmkit.generation.stop_strings import StopStrings
 from rmkit.hardware import Hardware
 from tests.engine.plain import (
     CASES,
@@ -130,6 +134,17 @@ def test_drafts_save_steps_and_change_no_sample(hardware, monkeypatch, kind, nam
     np.testing.assert_allclose(*logps, atol=1e-4)
     assert drafting.decoder.row_steps < plain.decoder.row_steps
     assert drafting.decoder.graphed == hardware.is_gpu
+
+    # Two tokens from the middle of a sample, as a stop string, which may end inside a run of accepted drafts.
+    prompts, keys, sampling = arguments
+    spelling = defaultdict(bytes, {token: b"[%d]" % token for group in texts(want) for ids in group for token in ids})
+    stops = tuple("[{}][{}]".format(*ids[20:22]) for group in texts(want) for ids in group if len(ids) > 22)
+    sampling = replace(sampling, stop_strings=StopStrings(stops, spelling))
+    steps = drafting.decoder.row_steps
+    stopped = drafting.generate(prompts, keys, sampling)
+    cut = [texts([list(map(sampling.cut, group)) for group in groups]) for groups in (stopped, want)]
+    assert cut[0] == cut[1] != texts(want)
+    assert drafting.decoder.row_steps - steps < steps
 
 
 def test_drafts_that_fail_are_tried_ever_more_rarely():

@@ -1,6 +1,8 @@
 """A reward function sees what the model wrote, as in TRL. A reward model gets the parsed message."""
 
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -11,7 +13,7 @@ import trl
 from trl.rewards import think_format_reward
 
 import rmkit
-from rmkit.data.example import Example
+from rmkit.data.example import Example, with_begun_answer
 from rmkit.evaluation.sampling import answered_by
 from rmkit.generation.answers import read_answer
 from rmkit.generation.samples import Sample
@@ -27,8 +29,8 @@ CALLS = '<tool_call>\n{"name": "ferry_times", "arguments": {"harbour": "Mallaig"
 WRITTEN = [THINKS, "hm\n</think>\n\n4", "<think>\nnever closed", CALLS, " 4<pad> é\n", "4"]
 
 
-def answered(encoder, prompt, samples, finished=True):
-    example = Example(prompt)
+def answered(encoder, prompt, samples, finished=True, **fields):
+    example = Example(prompt, **fields)
     ids = encoder.prompts([example])[0].trunk
     answers = [read_answer(encoder, example, ids, Sample(np.array(row), None, finished)) for row in samples]
     return answered_by(example, answers)
@@ -70,7 +72,9 @@ def test_the_text_is_what_trl_passes(name, prompt, tmp_path):
     end = encoder.turn_end or encoder.tokenizer.eos_token_id
     samples = [[*encoder.tokenizer.encode(text), end] for text in WRITTEN]
     ours = given_to_a_function(answered(encoder, prompt, samples))
-    assert contents(ours) == contents(given_by_trl(encoder.tokenizer, prompt, samples, tmp_path))
+    opening = "<think>\n" if "thinking" in name else ""  # which the template writes, and TRL leaves out
+    theirs = given_by_trl(encoder.tokenizer, prompt, samples, tmp_path)
+    assert contents(ours) == [opening + text for text in contents(theirs)]
     assert isinstance(ours[0], type(prompt))
 
 
@@ -80,8 +84,46 @@ def test_it_is_the_decoded_text_whatever_the_template():
         encoder = templates.encoder(name, True)
         samples = [[*encoder.tokenizer.encode(text), encoder.tokenizer.eos_token_id] for text in WRITTEN]
         seen = given_to_a_function(answered(encoder, [user("2+2")], samples))
-        assert contents(seen) == encoder.tokenizer.batch_decode(samples, skip_special_tokens=True), name
-        assert think_format_reward(seen) == [1, 0, 0, 0, 0, 0]
+        prompt = encoder.prompt_text(Example([user("2+2")]))
+        opening = next((tag for tag in ("<think>", "<think>\n") if prompt.endswith(tag)), "")
+        decoded = encoder.tokenizer.batch_decode(samples, skip_special_tokens=True)
+        assert contents(seen) == [opening + text for text in decoded], name
+        assert think_format_reward(seen) == ([0, 1, 0, 0, 0, 0] if opening else [1, 0, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_thinking_2507", "llama3"])
+def test_a_message_holds_the_think_tag_that_ends_a_rendered_prompt(name):
+    encoder = templates.encoder(name, True)
+    rendered = "<|im_start|>user\n2+2<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    samples = [encoder.tokenizer.encode(text) for text in ("hm\n</think>\n\n4", "never closed")]
+    example = answered(encoder, [user(rendered)], samples, False, may_be_rendered=True)
+    assert think_format_reward(given_to_a_function(example)) == [1, 0]
+    stored = replace(example, written=None)  # as `score` reads the output of `sample`
+    assert think_format_reward(given_to_a_function(stored))[0] == 1
+
+
+def test_the_recipe_pays_nothing_for_a_number_in_the_reasoning():
+    correct = FunctionReward.from_file(f"{Path(__file__).parents[2]}/train/arithmetic.py:correct")
+    encoder = templates.encoder("qwen3", True)
+    samples = [encoder.tokenizer.encode(text) for text in (THINKS, "<think>\n4\n</think>\n\nNo", "<think>\n4")]
+    example = answered(encoder, [user("2+2")], samples, False, columns={"total": 4})
+    assert correct([example])[0].tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("stop", "kept"),
+    [
+        *((stop, False) for stop in ("\nUser:", "Observation: ", "\n", "\ndef")),
+        *((stop, True) for stop in ("</a>", "\n</a>", "\n```", "\n}", ".", " END")),
+    ],
+)
+def test_a_stop_string_that_opens_the_next_turn_is_no_part_of_the_answer(stop, kept):
+    encoder = templates.encoder("qwen2_5", True)
+    example = with_begun_answer(Example([user("2+2"), assistant(f"So{stop}is")]))
+    sample = Sample(np.array(encoder.tokenizer.encode(f" 4{stop}")), None, True)
+    answer = read_answer(encoder, example, encoder.prompts([example])[0].trunk, sample, [stop])
+    assert answer.response == [assistant(f"So{stop}is 4{stop * kept}")]
+    assert contents([answer.written]) == [f"So{stop}is 4{stop}"]
 
 
 def test_the_parsed_message_stays_beside_it_and_comes_back_for_a_model():

@@ -169,9 +169,12 @@ class ChatTemplate:
             text = self._render_begun_thought(chat, dialect)
             if text:
                 return text
+        spelled = [dialect.spell(message) for message in messages]
+        if chat.inline_turn is not None and chat.inline_turn < len(messages):
+            spelled[chat.inline_turn] = replace(dialect, reasoning="inline").spell(messages[chat.inline_turn])
         try:
             return self._tokenizer.apply_chat_template(
-                [dialect.spell(message) for message in messages],
+                spelled,
                 tools=chat.tools,
                 chat_template=self._dated_source,
                 add_generation_prompt=chat.generation_prompt,

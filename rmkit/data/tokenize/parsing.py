@@ -39,6 +39,11 @@ def stays_in_text(controls: ControlTokens, stop: int) -> bool:
     return stop not in controls.tokens or bool(CLOSING_TAG.fullmatch(controls.tokens[stop].content))
 
 
+def opened_thought(prompt: str) -> str:
+    """The <think> with which a rendered prompt ends, if it does. That tag belongs to the assistant's turn."""
+    return prompt[prompt.rindex(THINK_OPEN) :] if prompt.rstrip().endswith(THINK_OPEN) else ""
+
+
 def lead_to_answer(turn_format: TurnFormat) -> str:
     """What stands between the generation prompt and the final answer, with thinking off."""
     prompt = turn_format.template.probe_text(Chat([QUESTION], kwargs=THINKING_OFF, generation_prompt=True))
@@ -107,8 +112,8 @@ class SampleParser:
     ) -> ParsedSample:
         """A sample that follows a template's generation prompt."""
         raw = self._decode(sample)
-        written = self._decode(self._written(sample))
         prompt_end = self._decode(prompt[-CONTEXT_TOKENS:])
+        written = opened_thought(prompt_end) + self._decode(self._written(sample))
         reasoning, rest = _split_reasoning(turn_format, prompt_end, raw)
         if rest is None:
             stray = self._stray(example, reasoning, sample)

@@ -34,6 +34,7 @@ class Chat:
     kwargs: dict[str, Any] = field(default_factory=dict)
     generation_prompt: bool = False
     continues: bool = False  # the last turn is an answer that has only begun, and the text ends inside it
+    inline_turn: int | None = None  # its reasoning stays in its content, even if the template has a field for that
 
     def before(self, turn: int) -> Chat:
         """What the model is shown when it is about to write this turn."""

@@ -256,6 +256,8 @@ class Renderer:
             self._continue(own, replace(chat, messages=prompt + begun, generation_prompt=False, continues=True), draft)
         for response in responses:
             whole = replace(chat, messages=prompt + response, generation_prompt=False)
+            if begun and self._drops_begun_thought(own, whole, draft):
+                whole = replace(whole, inline_turn=len(prompt))
             template, located = self._most_faithful(own, whole, draft)
             own_prompt = prompted if template is own else None
             draft.candidates.append(self._candidate(template, whole, located, draft, own_prompt))
@@ -271,6 +273,13 @@ class Renderer:
             draft.answer_start, _ = self._format_of(template).span(chat, located, turn)
         else:
             draft.answer_start = min(located.spans_of(turn), default=(len(located.text), 0))[0]
+
+    def _drops_begun_thought(self, own: ChatTemplate, chat: Chat, draft: Draft) -> bool:
+        """The prompt then has it as a part of the answer's text, and so must the whole turn."""
+        if not draft.begun or not draft.begun["content"].lstrip().startswith(THINK_OPEN):
+            return False
+        _, located = self._most_faithful(own, chat, replace(draft, notes=set()))
+        return Piece(len(draft.example.prompt), REASONING) in located.lost
 
     def _real_losses(self, template: ChatTemplate, chat: Chat, located: Located) -> frozenset[Piece]:
         """Reasoning models are meant to forget their earlier reasoning, so that is no loss."""

@@ -11,7 +11,7 @@ from typing import Any
 from rmkit.data.example import Example, Message, Text, ToolCall, continued, full_text, words
 from rmkit.evaluation.policy.rows import Candidate
 from rmkit.evaluation.text_metrics import WORD
-from rmkit.generation.answers import as_written, with_text
+from rmkit.generation.answers import as_written, before_next_turn, with_text
 
 STOPPED = ("stop", "eos", "eos_token", "stop_sequence", "tool_calls", "function_call")
 LEADING_REASONING = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)  # where the server leaves it in
@@ -53,17 +53,18 @@ class Reply:
             return self
         kept = self.written[: min(ends)]
         length = round(self.length * (len(kept) - start) / (len(self.written) - start))
-        return Reply(_read_message({"content": kept}), True, length, self.prompt_tokens, kept)
+        message = _read_message({"content": before_next_turn(kept, stop_strings, opening)})
+        return Reply(message, True, length, self.prompt_tokens, kept)
 
     def after(self, begun: Message) -> Reply:
         """With the opening that the prompt gave it. llama.cpp repeats that, and vLLM does not."""
         if self.written.startswith(begun["content"]):
             return self
-        written = begun["content"] + self.written
         if "reasoning_content" in self.message:
             message = continued(begun, self.message)
             return replace(self, message=message, written=_with_tags(message))
-        return replace(self, message=self.message | _read_message({"content": written}), written=written)
+        message = self.message | _read_message({"content": begun["content"] + self.text})
+        return replace(self, message=message, written=begun["content"] + self.written)
 
 
 def wire_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:

@@ -66,6 +66,14 @@ def test_begun_reasoning_is_continued_as_reasoning(name):
     assert (answer.reasoning, answer.text) == ("Hmm, tides.", "Seaward")
 
 
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v9_training", "qwen2_5"])
+def test_a_template_that_drops_reasoning_trains_on_the_text_that_it_samples_from(name):
+    encoder = templates.encoder(name, True)
+    example = begun("<think>\nHmm,", " tides.\n</think>\n\nSeaward")
+    prompt = shown(encoder, encoder.prompts([example])[0])
+    assert shown(encoder, encoder.encode([example])[0]).startswith(prompt + "[[ tides.\n</think>\n\nSeaward")
+
+
 @pytest.mark.parametrize("name", ["qwen3", "glm4_7", "deepseekv3_v4"])
 def test_an_answer_may_be_begun_after_its_reasoning(name):
     encoder = templates.encoder(name, True)
