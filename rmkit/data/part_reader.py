@@ -10,12 +10,12 @@ from typing import Any
 from rmkit.data.example import BadRow, Example, Text, digest, full_text
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build
-from rmkit.data.layouts.choices import add_options, find_nested_question
+from rmkit.data.layouts.choices import add_options, find_nested_question, first_index, letter_answer
 from rmkit.data.layouts.fields import Fields, dig
 from rmkit.data.layouts.gold import GOLD_NAMES, gold_columns
 from rmkit.data.layouts.labels import Labels
 from rmkit.data.layouts.row import Layout, Need, Row, Settings
-from rmkit.data.layouts.single import TEXT
+from rmkit.data.layouts.single import COMPLETIONS, TEXT
 from rmkit.data.layouts.table import choose_layout
 from rmkit.data.layouts.unused import refuse_lost_prompt, unused_columns
 from rmkit.data.layouts.verdicts import TWO_RESPONSES, lists_turns
@@ -97,6 +97,7 @@ class PartReader:
         self._settings = Settings(need, columns, labelled, keep_markers, attributes, lists_turns(rows))
         self._has_prompts = self.layout is not TEXT and any(row.has("prompt") for row in rows)
         self._kto_column = None if self.layout.ranked else _kto_column(rows, columns)
+        self._first_index = first_index(rows) if self.layout is COMPLETIONS else None
         self._usual_tag = usual_tag(list(self._prompts(sample)))
 
     def _prompts(self, sample: list[dict[str, Any]]) -> Iterator[Text]:
@@ -113,7 +114,9 @@ class PartReader:
             raise record.value
         try:
             example, row = self._read_fields(record)
-            add_options(row, example)
+            has_options = add_options(row, example)
+            if has_options and self._first_index is not None:
+                letter_answer(example, self._first_index)
             subset = row.take("subset")
             example.columns = row.rest()
             gold = {str(name).strip(): cell for name, cell in record.value.items() if column_key(name) in self._gold}

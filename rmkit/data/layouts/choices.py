@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 from rmkit.data.example import BadRow, Example, Text, words
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.fields import NAMES, Fields
+from rmkit.data.layouts.gold import GOLD_NAMES
 from rmkit.data.layouts.row import Row
 from rmkit.data.layouts.splitting import ends_with_answer_marker
 from rmkit.data.remarks import Kind
@@ -76,36 +79,73 @@ def _may_name_options(keys: tuple[str, ...]) -> bool:
     return any(key in NAMES["options"] or OPTION_NAME.fullmatch(key) for key in keys)
 
 
-def add_options(row: Row, example: Example) -> None:
-    """List the row's options after its question, unless the prompt has them. Their columns stay with the row."""
+def add_options(row: Row, example: Example) -> bool:
+    """List the row's options after its question, unless it has them. False if the prompt is left without any."""
     if not row.mapped.get("options") and ("options" in row.mapped or not _may_name_options(tuple(row.names))):
-        return
+        return False
     if not words(example.prompt).strip():
-        return
-    names = [row.name("options") or ""]
-    if "options" not in row.mapped and any(column_key(path).startswith(f"{names[0]}.") for path in row.mapped.values()):
-        return  # --columns finds the responses in it
-    value = row.use("options")
-    if cells.is_empty(value):
-        columns = option_columns(row)
-        names = list(columns.values())
-        value = {label: row.column(column_key(name)) for label, name in columns.items()}
-    options = _read_options(cells.structure(value), is_named="options" in row.mapped)
+        return False
+    name = row.name("options")
+    if "options" not in row.mapped and any(column_key(path).startswith(f"{name}.") for path in row.mapped.values()):
+        return False  # --columns finds the responses in it
+    row.use("options")
+    names, value = _given_options(row)
+    options = _read_options(value, is_named="options" in row.mapped)
     if options is None and "options" in row.mapped:
-        raise BadRow(f"{names[0]} should list the options, as texts or by their labels")
+        raise BadRow(f"{name} should list the options, as texts or by their labels")
     if options is None:
         row.remark(Kind.UNUSED_COLUMN, ", ".join(names))
     if not options:
-        return
+        return False
     row.used.update(names)
     if _lists(words(example.prompt), options):
-        return
+        return True
     prompt = _with_list(example.prompt, "\n".join(f"{label}. {text}" if label else text for label, text in options))
     if prompt is None:
         row.remark(Kind.UNUSED_COLUMN, ", ".join(names))
     else:
         row.remark(Kind.OPTIONS_ADDED, ", ".join(names))
         example.prompt = prompt
+    return prompt is not None
+
+
+def first_index(sample: Sequence[Fields]) -> int | None:
+    """The number of the first option, if the gold answers count through the options. MMLU counts from 0."""
+    answers = []
+    for row in sample:
+        options = _options_of(row)
+        answer = str(row.peek("completion")).strip()
+        if options and row.name("completion") in GOLD_NAMES and not cells.is_empty(row.peek("completion")):
+            answers.append((answer, [text for _, text in options]))
+    if all(answer in texts for answer, texts in answers):  # the options are numbers themselves
+        return None
+    for first in (0, 1):
+        if all(answer in map(str, range(first, first + len(texts))) for answer, texts in answers):
+            return first
+    return None
+
+
+def letter_answer(example: Example, first: int) -> None:
+    """Where the prompt letters the options, an answer that is an option's number becomes its letter."""
+    index = words(example.responses[0]).strip() if len(example.responses) == 1 else ""
+    letter = {str(number): letter for number, letter in enumerate(ascii_uppercase, first)}.get(index)
+    if letter and re.search(rf"(?<!\w){letter}[.):]", words(example.prompt)):
+        example.responses = [example.reply(letter)]
+
+
+def _options_of(row: Fields) -> list[Option] | None:
+    with suppress(BadRow):  # raised again when the row is read
+        return _read_options(_given_options(row)[1], is_named="options" in row.mapped)
+    return None
+
+
+def _given_options(row: Fields) -> tuple[list[str], Any]:
+    """The columns that hold the options, and what they hold."""
+    value = row.peek("options")
+    if not cells.is_empty(value):
+        return [row.name("options") or ""], cells.structure(value)
+    columns = option_columns(row)
+    return list(columns.values()), {label: row.column(column_key(name)) for label, name in columns.items()}
 
 
 def _read_options(value: Any, is_named: bool) -> list[Option] | None:

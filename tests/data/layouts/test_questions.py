@@ -100,6 +100,23 @@ def test_options_in_chats_and_pairs(tmp_path):
     assert read(write_rows(tmp_path / "d.jsonl", [two])) == [("Which?", "plum", "pear")]
 
 
+@pytest.mark.parametrize(
+    ("options", "answers", "wanted"),
+    [
+        (FRUITS, [1, 0, "2"], "BAC"),
+        (FRUITS, [1, 3], "AC"),
+        (["A. pear", "B. plum"], [1], "B"),
+        (FRUITS, ["B", "fig"], ["B", "fig"]),
+        ([2, 1, 0], [0, 2], "02"),
+        ({"1": "pear", "2": "plum"}, [2, 1], "21"),
+    ],
+)
+def test_an_answer_that_counts_lettered_options_is_learned_as_the_letter(tmp_path, options, answers, wanted):
+    rows = [{"question": "Which?", "choices": options, "answer": answer} for answer in answers]
+    assert [example.responses[0] for example in load(tmp_path, rows, "answers")] == list(wanted)
+    assert [example.columns["answer"] for example in load(tmp_path, rows)] == answers
+
+
 GOLD = [
     [True, False],
     [1, 2],
