@@ -12,7 +12,7 @@ from rmkit.data.tokenize.notes import encoding_findings
 from rmkit.results.findings import Finding, rendering, sample, scoring
 from rmkit.rewards.judge import FORCED, REUSED, cause_note
 from rmkit.rewards.rendered import FOREIGN_TOKENS, NOT_RENDERED
-from rmkit.rewards.variation import FEWEST_ANSWERS, member_findings
+from rmkit.rewards.variation import AS_MEMBER, FEWEST_ANSWERS, member_findings
 from rmkit.rewards.verdicts import Verdict
 
 POSITION_BIAS_WARNING = 0.25
@@ -90,12 +90,13 @@ class FindingLog:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._logged: set[tuple[str, str]] = set()
+        self._logged: set[tuple[str, str, str]] = set()
 
     def log_new(self, notes: Counter[str], *, sampled: bool = False) -> None:
         """Log the findings in `notes` whose kind has not been logged yet."""
         for finding in note_findings(notes, sampled=sampled, fewest_answers=FEWEST_ANSWERS_TO_LOG):
-            kind = (finding.code, finding.severity)
+            member = finding.message.rpartition(AS_MEMBER)[0]  # each member of a sum gets its own line
+            kind = (finding.code, finding.severity, member)
             if kind not in self._logged:
                 self._logged.add(kind)
                 level = logging.INFO if finding.severity == "info" else logging.WARNING

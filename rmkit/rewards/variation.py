@@ -17,6 +17,7 @@ from rmkit.results.findings import Finding
 from rmkit.results.findings.training import CONSTANT_REWARD, REWARD_MISSING
 
 PREFIX = "member\t"
+AS_MEMBER = ", a part of the reward,"  # follows its name in a finding
 FEWEST_ANSWERS = 8
 FEWEST_PROMPTS = 50  # on few, a member that is right may well tie every time
 # What is counted of a member, besides the answers that got the first value that it gave:
@@ -24,10 +25,7 @@ NONE = "none"  # answers to which it did not apply
 OTHER = "other"  # answers that got another value
 TIED = "tied"  # prompts whose answers differ, and got one score
 SPLIT = "split"  # prompts whose answers got different scores
-FIX = (
-    "Check that it can match, with `rmkit score` on a few answers. If the chat template writes <think> itself, an "
-    "answer holds only </think>. A member that guards against something rare can stay as it is."
-)
+FIX = "Check that it can match, with `rmkit score` on a few answers. One that guards against something rare can stay."
 FIX_IF_EARNED = "Check that it can give less, with `rmkit score` on a bad answer. If so, it can stay as a guard."
 
 
@@ -82,7 +80,7 @@ def member_findings(notes: Counter[str], fewest_answers: int = FEWEST_ANSWERS) -
     for name, seen in members.items():
         values = [what for what in seen if what not in (NONE, TIED, SPLIT)]
         answers = sum(seen[value] for value in values)
-        member = f"{name}, a part of the reward,"
+        member = name + AS_MEMBER
         if seen[SPLIT]:
             continue
         if not values and seen[NONE] >= fewest_answers:

@@ -30,12 +30,8 @@ CASES = [
     ("train-rm", {"harden_strength": 2}, {"harden": True}, {"harden": False}),
     ("eval-rm", {"judge_temperature": 0}, {"judge": URL, "judge_model": "j"}, {"judge": "local", "judge_model": None}),
     ("eval-rm", {"beta": 0.5}, {}, {"model": "rewards.py:length"}),
-    ("serve", {"reward_ensemble": "min"}, {"model": ["a", "b"]}, {"model": "a"}),
-    ("check-sft", {"top_p": 0.9}, {"temperature": 1}, {"temperature": 0}),
-    ("compare", {"served_concurrency": 2}, {"baseline": URL}, {"baseline": "b"}),
+    ("sample", {"chat_template": "none"}, {"model": URL}, {"model": None}),
     ("sample", {"temperature": 1.2}, {}, {"model": None}),
-    ("grpo", {"generator_timeout": 5}, {"generator": URL}, {"generator": "builtin"}),
-    ("grpo", {"reward_load_in_4bit": True}, {}, {"reward_model": "rewards.py:length"}),
     ("online-dpo", {"short_response_penalty": 2}, {"min_response_length": 3}, {"min_response_length": 0}),
 ]
 
@@ -71,6 +67,21 @@ def test_an_option_is_refused_only_where_it_is_asked_for_in_vain(command, option
     if command != "serve":  # as a release stored it that accepted the option
         stored = written(tmp_path / "stored.yaml", overridden.stored() | option)
         assert options(command, config=stored).stored() == overridden.stored()
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "idle"),
+    [
+        ("serve", {"reward_ensemble": "min"}, {}),
+        ("check-sft", {"top_p": 0.9}, {"temperature": 0}),
+        ("compare", {"served_concurrency": 2}, {"baseline": "b"}),
+        ("dpo", {"split_seed": 3}, {"eval_data": "e"}),
+        ("grpo", {"generator_timeout": 5}, {}),
+        ("grpo", {"reward_load_in_4bit": True}, {"reward_model": "rewards.py:length"}),
+    ],
+)
+def test_an_option_that_the_run_meets_anyway_gets_only_a_notice(command, option, idle):
+    assert list(options(command, **required(command) | option | idle).left_out) == list(option)
 
 
 def test_every_need_is_about_options_that_exist():

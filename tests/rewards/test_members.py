@@ -1,12 +1,17 @@
 """A member of a sum that tells no answers apart is named, in every command. One that does is not."""
 
+import re
+from contextlib import nullcontext
+
 import pytest
 
+import rmkit
 from rmkit.data.example import Example
 from rmkit.rewards.base import Ensemble
 from rmkit.rewards.function import FunctionReward
 from rmkit.rewards.variation import member_findings
 from tests import tiny
+from tests.serving.running import serving
 
 
 def length(completions):
@@ -55,9 +60,26 @@ def test_the_check_adds_up_over_calls_and_processes(processes):
     ]
 
 
+def logged(caplog):
+    return sorted(re.findall(r"(\w+), a part of the reward,", caplog.text))
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_reward_that_stays_loaded_logs_each_member_once(is_served, caplog):
+    members = [length, dead, reads_the_prompt, absent]
+    call = {"prompts": ["p" * (size // 2) for size in range(200)], "completions": ["a", "bb"] * 100}
+    with serving(members) if is_served else nullcontext() as client:
+        score = rmkit.Scorer(str(client.base_url) if is_served else members)
+        score(**call)
+        assert not logged(caplog)
+        for _ in range(3):
+            score(**call)
+    assert logged(caplog) == ["absent", "dead", "reads_the_prompt"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["score", "eval_rm", "sample", "compare", "online_dpo", "grpo"])
-def test_every_command_names_it_once(run, world, command):
+def test_every_command_names_it_once(run, world, command, caplog):
     members = [length, dead, absent]
     options = {"model": members}
     if command not in ("score", "eval_rm"):
@@ -66,3 +88,5 @@ def test_every_command_names_it_once(run, world, command):
         options |= {"max_steps": 1, "batch_size": 2, "eval_share": 0, "stop_token_id": list(range(4, 200))}
     result = run(command, data=tiny.pairs(12), **options)
     assert named(result.findings) == [("absent", "reward-missing", "warning"), ("dead", "constant-reward", "warning")]
+    if command in ("online_dpo", "grpo"):
+        assert re.findall(r"before training \S+ (\w+), a part", caplog.text) == ["dead", "absent"]
