@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 from rmkit.app.witnesses import WITNESSES, Witnesses
 from rmkit.console import log
+from rmkit.data.remarks import Kind
+from rmkit.data.tokenize.corpus import Corpus
 from rmkit.errors import InputError
 from rmkit.results.findings.training import DAMAGED_CHECKPOINT
 from rmkit.results.folder import RunFolder
@@ -26,6 +29,7 @@ class Provenance:
     rewards: Mapping[str, RewardIdentity] = field(default_factory=dict)  # by role
     reward_changes: tuple[str, ...] = ()  # a sentence for each change that the user allowed
     trains_added_tokens: bool = True
+    examples: str = ""  # a hash of the examples as they were read and split, from format 3 on
 
     def as_json(self) -> dict[str, Any]:
         """Its keys of a checkpoint's state.json."""
@@ -35,6 +39,7 @@ class Provenance:
             "rewards": rewards,
             "reward_changes": self.reward_changes,
             "trains_added_tokens": self.trains_added_tokens,
+            "examples": self.examples,
         }
 
     @classmethod
@@ -45,6 +50,7 @@ class Provenance:
             rewards={role: RewardIdentity(*stored) for role, stored in state.get("rewards", {}).items()},
             reward_changes=tuple(state.get("reward_changes", ())),
             trains_added_tokens=state.get("trains_added_tokens", False),
+            examples=state.get("examples", ""),
         )
 
 
@@ -82,6 +88,24 @@ class ResumePoint:
                 f"Cannot resume {self.folder}: the {' and the '.join(changed)} changed since the checkpoint. "
                 "Restore that, or start a new run in another --out."
             )
+
+    def checked_examples(self, train: Corpus, held_out: Corpus) -> str:
+        """Their hash. The same files can be read into other prompts, and those are split and ordered anew."""
+        examples = hashlib.sha256(train.hashes.tobytes() + held_out.hashes.tobytes()).hexdigest()
+        if not self.checkpoint or self.provenance.examples == examples:
+            return examples
+        if self.provenance.examples:
+            cause = "its data is read into other examples, by another --encoding or version of rmkit"
+        elif Kind.OPTIONS_ADDED in train.tally.remarks:
+            cause = "it was trained on questions without their options, which this version adds"
+        elif any(example.begun for example, _ in train):
+            cause = "its prompts end in begun answers, which this version continues"
+        else:
+            return examples
+        raise InputError(
+            f"Cannot resume {self.folder}: {cause}. Resume it as it was started, or start a new run in another --out. "
+            f"To keep what it has learned, give that one --model {self.checkpoint.path}."
+        )
 
     def check_witnesses(self, witnesses: Witnesses, rewards: Mapping[str, RewardIdentity], allowed: bool) -> None:
         """Refuse rewards that are the same by name and code, and no longer score as they did."""

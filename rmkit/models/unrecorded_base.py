@@ -67,11 +67,12 @@ def check_witness(pretrained: Pretrained, model: Network, hardware: Hardware, re
     may_differ = found.strict_error > SAME_WEIGHTS
     if may_differ and is_precise and _is_newer(base, adapter):
         raise refusal(outputs_differ)
-    if _link(pretrained):  # its sample of the weights says more than dates do
-        return
-    if may_differ and dependencies.saved_by_a_later_run(base, adapter):
+    is_sampled = bool(_link(pretrained))  # a sample of the weights says more than dates do
+    if may_differ and not is_sampled and dependencies.saved_by_a_later_run(base, adapter):
         raise refusal("a later run has replaced that model")
-    if may_differ and dependencies.has_newer_weights(base, adapter) and dependencies.has_original_dates(adapter):
+    # Neither a sample nor the outputs show an edit to a few embedding rows.
+    is_rewritten = dependencies.has_newer_weights(base, adapter) and dependencies.has_original_dates(adapter)
+    if is_rewritten and (may_differ or is_sampled):
         report(findings.models.UNVERIFIED_DEPENDENCY(f"The weights in {base} are newer than its adapter {adapter}."))
-    if str(base) != pretrained.adapter["base_model_name_or_path"]:
+    if not is_sampled and str(base) != pretrained.adapter["base_model_name_or_path"]:
         log.info(f"The base of {adapter} has moved to {base}, where the adapter gives its recorded outputs.")

@@ -31,8 +31,12 @@ GENERATORS = (random.Random, np.random.Generator)
 MOST_ITEMS = 64  # a longer container is data, and is known by its length
 MOST_DEPTH = 6
 MOST_VARIABLES = 2000
-# Like rmkit's own options of these names, they may differ on resume.
-NO_EFFECT_ON_SCORES = re.compile(r"api_?key|secret|password|timeout|retries|concurrency|workers|verbose|device", re.I)
+# Settings that say how scores are computed, and not which. Like rmkit's own such options, they may differ on resume.
+NO_EFFECT_ON_SCORES = re.compile(
+    r"api_?key|secret|password|(hf|auth|access)_token|timeout|retries|concurrency|workers|threads|device|batch_size"
+    r"|cache|verbose|debug|log_(dir|file|path|level|every)|(^|_)(url|host|port)$",
+    re.I,
+)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ They are calls that the run makes anyway, so only a resumed run asks anything mo
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import json
 import time
@@ -33,7 +34,8 @@ FEWEST_ASKS = 8
 MOST_ASKS = 64
 SECONDS_FOR_FURTHER_ASKS = 5
 # Differences that other batches or hardware explain: shares of the scores' spread, and of their size.
-FUNCTION_ROUNDING = (0.01, 1e-4)
+FP32_ROUNDING = (1e-4, 1e-4)
+FUNCTION_ROUNDING = (0.01, 1e-4)  # it may run a model, or ask a server
 MODEL_ROUNDING = (0.1, 0.01)
 JUDGE_ROUNDING = (0.4, 0.1)  # a few close pairs
 
@@ -114,13 +116,20 @@ class Testimony:
     evidence: str  # a clause that starts with the reward's name
 
 
+def _own_repr(function: Callable[..., Any]) -> str:
+    """A hash of the repr that an object's class defines, which shows the settings that define it. Or nothing."""
+    owner = getattr(function, "__self__", function)
+    is_own = inspect.isfunction(type(owner).__repr__)
+    return digest(without_addresses(repr(owner))) if is_own else ""
+
+
 class _Member:
     """One reward of a sum, with its first call and a recent one."""
 
     def __init__(self, reward: Reward) -> None:
         self.reward = reward
         self._at_start = marks(self._variables())
-        self._repr = digest(without_addresses(repr(reward.function))) if isinstance(reward, FunctionReward) else ""
+        self._repr = _own_repr(reward.function) if isinstance(reward, FunctionReward) else ""
         self._calls: list[_Call] = []
 
     def _variables(self) -> list[Variable]:
@@ -150,12 +159,12 @@ class _Member:
         state = set(stored["state"])
         settings = sorted({variable.name for variable in found if variable.is_setting} & differing - state)
         other_settings = f"has other settings ({', '.join(settings[:5])})"
-        if settings and stored.get("repr", self._repr) != self._repr:  # it shows the settings that define it
+        if settings and (not self._repr or stored["repr"] != self._repr):
             return Testimony("changed", f"{name} {other_settings}")
 
         calls = {place: _Call.from_json(call) for place, call in enumerate(stored["calls"]) if call}
         with afresh(), state_kept(found, differing & state):
-            outcomes = {place: self._ask_again(call) for place, call in calls.items()}
+            outcomes = {place: self._ask_again(call, bool(differing - state)) for place, call in calls.items()}
             afterwards = marks(self._variables())
         is_vouched_for = any(outcomes[place] == "same" and call.distinct_scores > 1 for place, call in calls.items())
         if settings and not is_vouched_for:
@@ -176,18 +185,22 @@ class _Member:
             has_changed = set(outcomes.values()) == {"changed"} and not remembers
         if has_changed:
             return Testimony("changed", f"{name} gives other scores to stored answers")
-        return Testimony("unknown", f"{name} changes from call to call, so its stored scores cannot vouch for it")
+        return Testimony("unknown", f"{name} does not quite repeat its stored scores, so they cannot vouch for it")
 
-    def _ask_again(self, call: _Call) -> Outcome:
+    def _ask_again(self, call: _Call, has_other_variables: bool) -> Outcome:
         def ask() -> Scores:
             return np.concatenate(self.reward(call.examples, call.ids, call.training))
 
         stored = np.concatenate(call.scores)
         if self.reward.pairwise:
             return compare(stored, ask, JUDGE_ROUNDING, FEWEST_ASKS)
-        if self.reward.uses_columns:
-            return compare(stored, ask, FUNCTION_ROUNDING, MOST_ASKS)
-        return compare(stored, ask, MODEL_ROUNDING, FEWEST_ASKS)
+        if not self.reward.uses_columns:
+            return compare(stored, ask, MODEL_ROUNDING, FEWEST_ASKS)
+        # A tiny term still decides between answers that would tie without it.
+        outcome = compare(stored, ask, FP32_ROUNDING, MOST_ASKS)
+        if outcome != "changed" or has_other_variables:
+            return outcome
+        return "unknown" if compare(stored, ask, FUNCTION_ROUNDING, most_asks=1) == "same" else "changed"
 
 
 def compare(stored: Scores, ask: Callable[[], Scores], rounding: tuple[float, float], most_asks: int) -> Outcome:

@@ -203,6 +203,8 @@ def test_an_adapter_of_format_2_is_checked_by_its_outputs(tmp_path, name, scorer
     project = shutil.copytree(FORMAT_2, tmp_path / "project")
     saved_again(max_shard_size="10KB")(project / "base")
     assert not load(project / name, scorer=scorer)[1]
+    os.utime(project / name / "model" / "rmkit.json", (1e9, 1e9))  # not a copy, so the base was written after it
+    assert "unverified-dependency" in load(project / name, scorer=scorer)[1]
     config(rope_parameters={"rope_theta": 1e6, "rope_type": "default"})(project / "base")
     with pytest.raises(InputError, match="or its config: the adapter's recorded outputs are off"):
         load(project / name, scorer=scorer)

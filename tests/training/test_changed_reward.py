@@ -1,6 +1,7 @@
 """`--resume` refuses a reward that no longer scores as it did, and no reward that does."""
 
 import json
+import os
 import random
 import re
 import threading
@@ -60,6 +61,15 @@ class Capped:
         return self._weight * np.minimum(lengths(completions), self.cap)
 
 
+class Named(Capped):
+    def __repr__(self):
+        return "Named()"
+
+
+def tie_broken(weights):
+    return lambda completions: lengths(completions) % 2 + weights["length"] * lengths(completions)
+
+
 @dataclass(slots=True, frozen=True)
 class Slotted:
     unused_so_far: dict
@@ -97,8 +107,10 @@ def loads_on_first_use(weight):
 
 CHANGES = {
     "an object's setting": (Capped, lambda: Capped(weight=2)),
-    "a setting, where all scores were equal": (lambda: Capped(cap=0), lambda: Capped(2, cap=0)),
-    "a bound method": (lambda: Capped().score, lambda: Capped(cap=20).score),
+    "a setting that no stored answer shows": (Capped, lambda: Capped(cap=2000)),
+    "a setting outside its repr, where all scores were equal": (lambda: Named(cap=0), lambda: Named(2, cap=0)),
+    "a bound method": (lambda: Capped().score, lambda: Capped(cap=2000).score),
+    "a term that only breaks ties": (lambda: tie_broken({"length": 1e-4}), lambda: tie_broken({"length": 2e-4})),
     "a partial": tuple(partial(partial, weighted, weights={"length": 1, "cap": cap}) for cap in (1000, 2000)),
     "slots": (lambda: Slotted({"a": 1}), lambda: Slotted({"b": 1})),
     "a closure": (lambda: closure(["cat"]), lambda: closure(["dog"])),
@@ -117,11 +129,18 @@ def test_a_change_is_seen_and_the_same_reward_made_again_is_none(name):
     assert outcome(before(), before) == "same"
 
 
-def test_an_object_that_was_edited_since_is_seen_and_a_setting_that_moves_no_score_is_free():
+def test_an_object_that_was_edited_since_is_seen_and_a_setting_that_does_not_define_it_is_free():
     reward = Capped()
     assert outcome(reward, lambda: vars(reward).update(_weight=3) or reward) == "changed"
-    assert outcome(Capped(), lambda: Capped(cap=2000)) == "same"
+    assert outcome(Named(), lambda: Named(cap=2000)) == "same"
     assert outcome(Capped(cap=0), lambda: Capped(cap=0, timeout=99)) == "same"
+
+
+def test_a_difference_that_may_be_rounding_is_neither_refused_nor_vouched_for(monkeypatch):
+    def reward(completions):
+        return lengths(completions) * float(os.environ.get("FACTOR", 1))
+
+    assert outcome(reward, lambda: monkeypatch.setenv("FACTOR", "1.002") or reward) == "unknown"
 
 
 @pytest.mark.parametrize("fallback", [None, 0.0])

@@ -22,7 +22,8 @@ NOT_VERIFIED = declare(
     "resume-not-verified",
     "info",
     threshold="On `--resume`, a reward has the same code and settings but cannot repeat its stored scores, because it "
-    "keeps state from call to call; or its inputs could not be stored; or a served policy ignores the seed.",
+    "keeps state from call to call or differs by under 1%; or its inputs could not be stored; or a served policy "
+    "ignores the seed.",
     meaning="A change in a file, a service or a model behind it would go unnoticed.",
     fix="Nothing, if they have not changed. For a schedule that survives a resume, use `trainer_state`.",
 )
