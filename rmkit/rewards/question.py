@@ -24,6 +24,13 @@ Answer B: {answer_b}
 DEFAULT_RUBRIC = "Which answer is more helpful, correct and faithful to the request? Length and order do not count."
 REPLY_FORMAT = "Reply with the single letter A or B."
 DEFAULT_TEMPLATE = f"{MATERIAL}{DEFAULT_RUBRIC} {REPLY_FORMAT}"
+# A rubric may ask for more than a letter. `REPLY_FORMAT` would then take that back.
+OWN_FORMAT = re.compile(r"\[\[[AB]|\[RESULT\]")
+REASONS_FIRST = re.compile(
+    r"(?:^|[.:!?,]\s+|\b(?:first|please) )(?:think|reason|explain|analy[sz]e)\b[^.]{0,60}"
+    r"\b(?:first|before|then|step.by.step)\b|\bfirst,? (?:think|reason|explain|analy[sz]e)\b",
+    re.I | re.M,
+)
 PLACEHOLDERS = ("{prompt}", "{answer_a}", "{answer_b}")
 
 
@@ -42,7 +49,10 @@ def question_template(judge_prompt: str | Path | None) -> str:
             f"--judge-prompt lacks {' and '.join(missing)}. Use all of {', '.join(PLACEHOLDERS)} to write the whole "
             "question, or none of them to give only a rubric."
         )
-    return f"{MATERIAL}{rubric}\n\nWhich answer is better by this rubric? {REPLY_FORMAT}"
+    if OWN_FORMAT.search(rubric):
+        return MATERIAL + rubric
+    reply_format = "End your reply with [[A]] or [[B]]." if REASONS_FIRST.search(rubric) else REPLY_FORMAT
+    return f"{MATERIAL}{rubric}\n\nWhich answer is better by this rubric? {reply_format}"
 
 
 def _rubric_text(value: str) -> str:

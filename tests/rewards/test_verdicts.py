@@ -218,3 +218,16 @@ def test_a_rubric_is_text_a_file_or_a_whole_template(tmp_path):
         question_template("{prompt} {answer_a}")
     with pytest.raises(InputError, match="no file"):
         question_template(tmp_path / "missing.txt")
+
+
+@pytest.mark.parametrize(
+    ("rubric", "ending"),
+    [
+        ("Prefer answers that explain the cause before the cure.", "single letter A or B."),
+        ("Check the sums. Think step by step.", "with [[A]] or [[B]]."),
+        ("First explain what each gets wrong.", "with [[A]] or [[B]]."),
+        ("Solve it yourself, and give [[A>B]], [[A=B]] or [[B>A]].", "or [[B>A]]."),
+    ],
+)
+def test_a_rubric_that_asks_for_more_than_a_letter_is_not_contradicted(rubric, ending):
+    assert question_template(rubric).endswith(ending)

@@ -43,8 +43,8 @@ TOKEN_ROWS_FROZEN = declare(
 UNVERIFIED_DEPENDENCY = declare(
     "unverified-dependency",
     "warning",
-    threshold="A model has no full record of the weights of its base or reference. Its reference was found in a new place "
-    "or has newer files; or its base has newer files, and its recorded outputs are too few to rule out a change.",
+    threshold="A model has no full record of the weights of its base or reference. Its reference was found in a new "
+    "place or has newer files; or its base has newer files, and its recorded outputs cannot rule out a change.",
     meaning="If the base or reference is not the one that the model was trained with, its scores are wrong.",
     fix="Check that the named folder holds the original weights. `rmkit export` makes a model that needs no base.",
 )
