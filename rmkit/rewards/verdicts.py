@@ -46,6 +46,7 @@ REASONING_END = re.compile(
 # A part of the reply that a rubric asked for. It may follow the verdict, or hold it.
 SECTION = re.compile(r"<(reasoning|analysis)>((?:(?!<\1>).)*?)</\1>", re.I | re.S)
 CODE = re.compile(r"```(?!json|text|plain|markdown|latex|xml|html|yaml)[a-z][\w+#]*\n.*?```", re.S)
+FENCED_VERDICT = re.compile(r"(?i:verdict)|\n\W{0,4}\[\[[AB<>=]+\]\]")
 
 
 class Form(IntEnum):
@@ -173,7 +174,8 @@ def _after_reasoning(reply: str) -> Verdict:
 
 def _plain(text: str) -> str:
     """Without code, Markdown, escapes, typographic variants and runs of blanks."""
-    text = CODE.sub("", unicodedata.normalize("NFKC", html.unescape(text)))
+    text = unicodedata.normalize("NFKC", html.unescape(text))
+    text = CODE.sub(lambda code: code[0] if FENCED_VERDICT.search(code[0]) else "", text)
     variants = {"≫": ">>", "»": ">>", "≪": "<<", "“": '"', "”": '"', "’": "'", "【": "[", "】": "]", "*": "", "`": ""}
     text = text.translate(str.maketrans(variants))
     text = re.sub(r"\\(?:gg|gt|succ|textgreater)\b", ">", text)
@@ -270,7 +272,8 @@ def _is_listed(text: str, first: Statement, second: Statement) -> bool:
 def _overrules(text: str, later: Statement, earlier: Statement) -> bool:
     """An explanation may follow an explicit verdict, and praise the other answer. That does not take it back."""
     lead_in = text[max(earlier.end, later.start - CONTEXT_CHARACTERS) : later.end]
-    if earlier.form == Form.RELATION and later.form == Form.ANSWER:  # it answers the user's question
+    answers_the_question = later.form == Form.ANSWER or "option" in text[later.start : later.end].lower()
+    if earlier.form == Form.RELATION and answers_the_question:
         return False
     if earlier.form <= Form.ANSWER or RETRACTION.search(lead_in):
         return True

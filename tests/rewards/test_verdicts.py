@@ -71,6 +71,8 @@ from rmkit.rewards.verdicts import Verdict, read_verdict
         "[[B>A]], not a tie ([[A=B]]). [[A>B]] would apply to a poem.",
         "[[B>A]], since the code tests [A > B].",
         "Final answer: B\n\nAssistant A miscounts.",
+        "[[B>>A]]\n\nActually, the best option is A, as Assistant B says.",
+        "```md\n[[B>A]]\n```",
         "[[B]] >> [[A]]",
         r"$[[B \gg A]]$",
         "<verdict>B</verdict><reasoning>On style, A is better.</reasoning>",
