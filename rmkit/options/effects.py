@@ -97,6 +97,11 @@ def _has_splits(data: Any) -> bool:
     return not data or is_saved or any(map(_may_be_on_hub, _items(data)))
 
 
+def _is_whole_split(data: Any, split: str | None) -> bool:
+    """`datasets` calls the rows of a file the train split. A folder may hold other splits' files too."""
+    return split == "train" and all(os.path.isfile(str(source)) for source in _items(data))  # noqa: PTH113
+
+
 NO_SPLITS = "on files, which have no splits: name the file itself"
 NOT_SPLIT = "with --eval-data or --eval-split: nothing of --data is held out"
 GREEDY = "at --temperature 0, which is greedy"
@@ -114,7 +119,11 @@ NEEDS: dict[str, list[Need]] = {
         Need("lora_r lora_alpha lora_dropout lora_target_modules lora_experts", lambda lora: lora, "with --no-lora"),
     ],
     "Reading": [
-        Need("dataset_split", lambda data: _has_splits(data), NO_SPLITS),
+        Need(
+            "dataset_split",
+            lambda data, dataset_split: _has_splits(data) or _is_whole_split(data, dataset_split),
+            NO_SPLITS,
+        ),
         Need(
             "dataset_config",
             lambda data, eval_data=None: not data or any(map(_may_be_on_hub, _items(data, eval_data))),

@@ -95,6 +95,7 @@ def test_every_need_is_about_options_that_exist():
 def test_a_value_that_asks_for_nothing_is_accepted():
     assert not options("dpo", model="m", data="d", eval_data="e", eval_share=0, lora=False, lora_r=16).left_out
     assert not options("check-sft", model="m", data="d", temperature=0, top_k=1, top_p=1).left_out
+    assert not options("score", model="m", data=__file__, dataset_split="train").left_out
 
 
 def test_what_an_option_that_is_left_out_made_possible_goes_too(tmp_path):
