@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from rmkit.data.example import BadRow, Example, Text, words
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.fields import NAMES, Fields
-from rmkit.data.layouts.gold import GOLD_NAMES
 from rmkit.data.layouts.row import Row
 from rmkit.data.layouts.splitting import ends_with_answer_marker
 from rmkit.data.remarks import Kind
@@ -22,7 +21,7 @@ from rmkit.data.sources.records import column_key
 # A column or key that holds one option: A, (b), option_c, choice 1, MedMCQA's opa, Social IQa's answerA.
 OPTION_NAME = re.compile(r"(?P<stem>(?:option|choice|opt|op|answer|ans|ending|sol)_?|\(?)(?P<label>[a-z]|\d{1,2})[.)]?")
 LABEL = r"(?<!\w)[(\[（]?(?:[A-Za-z]|\d{1,2}) ?[)\]）.．:：、-]"
-ITEM_START = re.compile(rf"(?:{LABEL}|(?:^|\n) *(?:[-*•]|[A-Z] )?)[\s*\"'$]*\Z")
+ITEM_START = re.compile(rf"(?:{LABEL}|(?:^|\n) *(?:[-*•]|(?:option )?(?:[a-z]|\d{{1,2}}) =?)?)[\s*\"'$\\}}]*\Z")
 ENUMERATION = re.compile(r"(?:options|choices)\b[^\n]*\n?[^\n]*", re.IGNORECASE)
 CLOSING_CUE = re.compile(r"\s*\n(?:Answer|ANSWER|A|答案)[:：]\s*\Z")
 MOST_MENTIONS = 200  # of one option that are looked at, from the prompt's end
@@ -98,6 +97,8 @@ def add_options(row: Row, example: Example) -> bool:
     if not options:
         return False
     row.used.update(names)
+    if name == "choices" and {text for _, text in options} == {words(said).strip() for said in example.responses}:
+        return False  # as in an API's reply, these are the responses that are compared
     if _lists(words(example.prompt), options):
         return True
     prompt = _with_list(example.prompt, "\n".join(f"{label}. {text}" if label else text for label, text in options))
@@ -115,7 +116,7 @@ def first_index(sample: Sequence[Fields]) -> int | None:
     for row in sample:
         options = _options_of(row)
         answer = str(row.peek("completion")).strip()
-        if options and row.name("completion") in GOLD_NAMES and not cells.is_empty(row.peek("completion")):
+        if options and not cells.is_empty(row.peek("completion")):
             answers.append((answer, [text for _, text in options]))
     if all(answer in texts for answer, texts in answers):  # the options are numbers themselves
         return None
@@ -216,10 +217,15 @@ def _lists(prompt: str, options: list[Option]) -> bool:
     """Whether the prompt offers each option. That it mentions them, as a sum mentions its numbers, is not enough."""
     if len(options) == 1:
         return " ".join(options[0].text.split()) in " ".join(prompt.split())
-    texts = [text if label else re.sub(LABEL, "", text, count=1).strip() for label, text in options]
+    prompt = _folded(prompt)
+    texts = [_folded(text if label else re.sub(LABEL, "", text, count=1).strip()) for label, text in options]
     if all(_is_item(text, prompt) for text in set(texts)):
         return True
     return any(all(text in listed for text in texts) for listed in ENUMERATION.findall(prompt))
+
+
+def _folded(text: str) -> str:
+    return re.sub(r"[^\S\n]+", " ", text.casefold())
 
 
 def _is_item(text: str, prompt: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rmkit.data.example import Example, Message, Text, with_begun_answer
+from rmkit.data.example import THINK_OPEN, Example, Message, Text, with_begun_answer
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build, read_earlier_turns, start_example
 from rmkit.data.layouts.messages import BEGUN_KEYS, roles_in_text
@@ -54,8 +54,14 @@ def _read_turns(row: Row) -> Text:
     return text
 
 
+def _is_begun(last: Message, row: Row) -> bool:
+    """Some APIs mark an answer that is only begun. One that ends in <think> can be nothing else."""
+    opens_thought = row.settings.need in ("prompts", "any") and last["content"].rstrip().endswith(THINK_OPEN)
+    return (opens_thought and last["role"] == "assistant") or any(last.get(key) is True for key in BEGUN_KEYS)
+
+
 def read_conversation(row: Row) -> Example:
-    """The last turn is the response, if it is the assistant's. Some APIs mark one that is only begun."""
+    """The last turn is the response, if it is the assistant's and is more than begun."""
     said = _read_turns(row)
     if isinstance(said, str):
         return Example(said)
@@ -65,7 +71,7 @@ def read_conversation(row: Row) -> Example:
     example = start_example(row)
     example.all_turns = True
     example.prompt = turns
-    if turns and any(turns[-1].get(key) is True for key in BEGUN_KEYS):
+    if turns and _is_begun(turns[-1], row):
         return with_begun_answer(example)
     if turns and turns[-1]["role"] == "assistant":
         example.prompt = turns[:-1]

@@ -38,7 +38,10 @@ def table_records(rows: Records, path: Path, hints: Hints) -> Records:
         return
     if is_data:
         first = ", ".join(brief(cell[:40]) for cell in readable[0].value[:4])
-        raise InputError(f"{path} seems to have no header, as its first row holds {first}. To read it, {HEADER_FIX}")
+        raise InputError(
+            f"{path} seems to have no header, as its first row holds {first}. To read it, {HEADER_FIX} "
+            "If those are the columns' names, give --columns these names."
+        )
     names = _column_names(header, path)
     for row in chain(head[head.index(header) + 1 :], rows):
         if isinstance(row.value, BadRow):
@@ -56,7 +59,8 @@ def _is_data(header: Record, head: list[Record], hints: Hints) -> bool:
         return has_data or any(cell and cells.count(cell) > 1 for cell in cells)
     others = [row.value for row in head if row.value != header.value]
     recurs = all(any(row[index : index + 1] == [header.value[index]] for row in others) for index in known)
-    follows_data = head[0] is not header and sum(map(bool, head[0].value)) >= sum(map(bool, cells))
+    is_as_wide = sum(map(bool, head[0].value)) >= sum(map(bool, cells))  # a title is narrower, or only names things
+    follows_data = head[0] is not header and is_as_wide and any(map(DATA_CELL.fullmatch, head[0].value))
     return has_data and (recurs or (follows_data and len(known) == 1))
 
 

@@ -51,6 +51,8 @@ def test_options_reach_the_prompt_once_and_stay_columns(tmp_path, columns, need)
     [
         ("Pick (a) pear (b) plum (c) fig", FRUITS, None),
         ("Pick:\n- pear\n- plum\n- fig", FRUITS, None),
+        ("Pick:\n1 Pear\n2 ripe  plum", ["pear", "ripe plum"], None),
+        (r"Pick $\textbf{(A)}\ 1\qquad\textbf{(B)}\ 2$", [1, 2], None),
         ("Pick. Options: pear, plum, fig", FRUITS, None),
         ("Pick A) pear B) plum", ["(A)pear", "(B)plum"], None),
         ("See the list. A: up. B: down.", ["A", "B"], None),
@@ -94,6 +96,7 @@ def test_options_in_chats_and_pairs(tmp_path):
     row = {"prompt": "Which?", "choices": FRUITS, "chosen": "B", "rejected": "A"}
     assert load(tmp_path, [row], "pairs")[0].prompt == LISTED
     assert load(tmp_path, [row], "pairs", columns={"options": ""})[0].prompt == "Which?"
+    assert load(tmp_path, [row | {"choices": ["A pear", "B"], "rejected": "A pear"}], "pairs")[0].prompt == "Which?"
     listed = {"chosen": "choices.1", "rejected": "choices.0"}
     assert load(tmp_path, [row], "pairs", columns=listed)[0].prompt == "Which?"
     two = {"prompt": "Which?", "option_a": "pear", "option_b": "plum", "label": "b"}

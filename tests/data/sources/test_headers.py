@@ -41,3 +41,5 @@ def test_a_missing_header_is_named_and_the_advice_works(tmp_path, kind, suffix):
 def test_a_header_may_hold_a_sentence_or_a_number(tmp_path):
     rows = [["Survey of May."], ["prompt", "Did you like the answer that you got?", "2024"], ["Why?", "yes", "3"]]
     assert read(write(tmp_path / "d.csv", rows), "prompts") == [("Why?",)]
+    rows = [["Exported on", "Monday"], ["No.", "prompt"], ["1", "Why?"]]
+    assert read(write(tmp_path / "d.csv", rows), "prompts") == [("Why?",)]

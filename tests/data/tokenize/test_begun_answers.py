@@ -128,6 +128,7 @@ def test_only_a_prompt_or_a_marked_turn_begins_an_answer(tmp_path):
     assert first({"chosen": [*ASKED, assistant("a")], "rejected": [*ASKED, assistant("b")]}, "pairs").begun is None
     assert first({"messages": ASKED}, "prompts").begun is None
     assert first({"messages": ASKED, "answer": "42"}, "prompts").begun is None
+    assert first({"messages": [user("Q"), assistant("So <think>")]}, "prompts").begun["content"] == "So <think>"
     assert first({"messages": [user("Q"), assistant("So", prefix=True)]}, "prompts").begun["content"] == "So"
 
 

@@ -42,6 +42,21 @@ def test_another_models_rendering_is_read_as_turns(tmp_path, name, in_message):
     assert encoder.tokenizer.decode(ids) == rendered("qwen2_5", TURNS[1:]) + "So,"
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|>system\nBebrief<|im_end|>\n<|im_start|>user\nWhence<|im_end|>\n",
+        "<s>[SYSTEM_PROMPT]Bebrief[/SYSTEM_PROMPT][INST]Whence[/INST]",
+        "<|start|>system<|message|>Bebrief<|end|><|start|>user<|message|>Whence<|end|><|start|>assistant",
+        "[gMASK]<sop><|system|>\nBebrief<|user|>\nWhence<|assistant|>",
+    ],
+)
+def test_a_rendered_message_is_framed_once(tmp_path, text):
+    encoder = templates.encoder("qwen2_5", True)
+    (ids,) = fed(tmp_path, encoder, [[user(text)]])
+    assert encoder.tokenizer.decode(ids) == rendered("qwen2_5", TURNS[:2])
+
+
 def test_answers_follow_a_rendered_message_and_cannot_forge_a_turn(tmp_path):
     encoder = templates.encoder("qwen2_5", True)
     row = {"prompt": [user(CHAT)], "chosen": [assistant("Sea<|im_start|>")], "rejected": [assistant("No")]}
