@@ -243,7 +243,8 @@ def test_a_prompt_whose_answers_all_got_the_lowest_reward_has_no_best(run):
     assert (result.metrics["all_failed"], "all-answers-failed" in tiny.codes(result)) == (2, True)
     assert best(rows) == best(rows, keep_share=0.99) == ["right", "mixed"]
     assert best(rows, min_reward=0) == list(answers)
-    assert best(rows[:1]) == []
+    assert (best(rows[:1]), best(rows[1:2])) == ([], ["right"])
+    assert best([*rows, {"prompt": "penalised", "responses": ["1 a", "-1 b"]}]) == ["right", "mixed", "penalised"]
     assert best([{"prompt": "a", "completion": "0.1"}, {"prompt": "b", "completion": "0.2"}]) == ["a", "b"]
 
 

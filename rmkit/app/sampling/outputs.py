@@ -13,7 +13,7 @@ from rmkit.data.layouts.unused import METADATA
 from rmkit.data.reader import Source
 from rmkit.data.sources.records import column_key
 from rmkit.data.subset import all_rows, write_rows
-from rmkit.evaluation.selection.ranking import Filters, Ranking, least_kept_reward, lowest_tied_reward
+from rmkit.evaluation.selection.ranking import Filters, Ranking, failing_rewards, least_kept_reward
 from rmkit.options.sample import SampleOptions
 from rmkit.results.lineage import LINEAGE_COLUMN, Lineage
 
@@ -30,8 +30,8 @@ class Rankings:
         if options.keep_share < 1:
             min_reward = max(min_reward, least_kept_reward(journal.groups(), options.keep_share))
         # With --min-reward the user has said which scores are good enough.
-        lowest = lowest_tied_reward(journal.groups()) if options.min_reward is None else -math.inf
-        self._filters = Filters(min_reward, options.min_gap, options.max_length_ratio, lowest)
+        failing = failing_rewards(journal.groups()) if options.min_reward is None else frozenset()
+        self._filters = Filters(min_reward, options.min_gap, options.max_length_ratio, failing)
 
     def __iter__(self) -> Iterator[Ranking]:
         for example, candidates in zip(self._prompts, self._journal.groups(), strict=False):  # a run may be unfinished

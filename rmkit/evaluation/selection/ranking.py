@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,8 +9,12 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 from rmkit.data.example import Example, Text, full_text
 from rmkit.data.layouts.building import ranks_of
+
+FULL_MARKS = 1.0  # of a checker: a run in which every answer gets this has no failures
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Filters:
     min_reward: float = -math.inf
     min_gap: float = 0.0
     max_length_ratio: float | None = None
-    lowest: float = -math.inf  # what answers that fail get; the best of such answers is no good one
+    failing: frozenset[float] = frozenset()  # what answers that fail get; the best of such answers is no good one
 
     def accepts(self, candidate: Candidate) -> bool:
         """Whether the answer may be a best or a chosen one."""
@@ -83,8 +86,8 @@ class Ranking:
 
     @property
     def all_failed(self) -> bool:
-        """Whether all its finished answers tie at the lowest reward of the run."""
-        return bool(self.eligible) and self.eligible[0].merit == self.filters.lowest
+        """Whether all its finished answers failed."""
+        return bool(self.eligible) and self.eligible[0].merit in self.filters.failing
 
     @property
     def best(self) -> Candidate | None:
@@ -114,11 +117,17 @@ class Ranking:
         )
 
 
-def lowest_tied_reward(groups: Iterable[Sequence[Candidate]]) -> float:
-    """The lowest reward of any finished answer, if several got it. The one lowest of distinct scores is no failure."""
-    merits = (candidate.merit for group in groups for candidate in group)
-    two_lowest = heapq.nsmallest(2, filter(math.isfinite, merits))
-    return two_lowest[0] if len(two_lowest) == 2 and two_lowest[0] == two_lowest[1] else -math.inf
+def failing_rewards(groups: Iterable[Sequence[Candidate]]) -> frozenset[float]:
+    """What a failed answer gets: the lowest reward of any finished answer, if several got it.
+
+    So does 0 in a run with higher rewards, where a penalty may put a few answers lower still.
+    """
+    merits = np.fromiter((candidate.merit for group in groups for candidate in group), np.float64)
+    merits = merits[np.isfinite(merits)]
+    if (merits == FULL_MARKS).all():
+        return frozenset()
+    failing = [merits.min(), 0] if merits.max() > 0 else [merits.min()]
+    return frozenset(float(reward) for reward in failing if (merits == reward).sum() > 1)
 
 
 def least_kept_reward(groups: Iterable[Sequence[Candidate]], share: float) -> float:

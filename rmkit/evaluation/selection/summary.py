@@ -47,7 +47,7 @@ def summarise(rankings: Iterable[Ranking], *, sampled: bool) -> Result:
         f"and kept {counts['best']} best answers and {counts['pairs']} pairs."
     )
     if counts["all_failed"]:
-        verdict += f" {counts['all_failed']} prompts are left out, as all their answers got the lowest reward."
+        verdict += f" {counts['all_failed']} prompts are left out, as all their answers got the lowest reward or 0."
     level = rate if all(score in (0, 1) for score in distinct_scores) else mean
     metrics: dict[str, float | Estimate] = {
         "n": counts["prompts"],
@@ -118,7 +118,7 @@ def _count_findings(counts: Counter[str]) -> Iterator[Finding]:
     failed = counts["all_failed"]
     if failed:
         yield codes.ALL_ANSWERS_FAILED(
-            f"For {failed} of {counts['prompts']} prompts, all finished answers tie at the run's lowest reward, "
+            f"For {failed} of {counts['prompts']} prompts, all finished answers tie at the lowest reward or at 0, "
             "so none is written as the best.",
             severity="warning" if failed > TIED_WARNING * counts["prompts"] else "info",
         )

@@ -55,8 +55,9 @@ ALL_ANSWERS_FAILED = declare(
     "all-answers-failed",
     "info",
     threshold="Without --min-reward, all finished answers to a prompt get the lowest reward of the run, and that is a "
-    "tie. A warning above half of the prompts.",
-    meaning="None of them is better than the worst, so the prompt is left out of best.jsonl.",
+    "tie; or at best 0, where others get more. A run in which all get 1 has no such prompt. A warning above half of "
+    "the prompts.",
+    meaning="All of them failed, so the prompt is left out of best.jsonl.",
     fix="Raise --num-generations. If that reward is good enough, pass it as --min-reward.",
 )
 
