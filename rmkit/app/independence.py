@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rmkit.app.lineage import as_reward, public_name
+from rmkit.app.lineage import as_reward, public_name, standing_of
 from rmkit.console import log
 from rmkit.models.pretrained import Pretrained
-from rmkit.results.decision import DO_NOT_SHIP, Decision
+from rmkit.results.decision import DO_NOT_SHIP, SHIP, UNPROVEN, Decision
 from rmkit.results.findings import Finding
 from rmkit.results.findings.policy import (
+    CONDEMNED_BEFORE,
     LINEAGE_INCOMPLETE,
     OWN_PICKS,
     REWARD_DO_NOT_SHIP,
@@ -85,6 +86,18 @@ def lost_record_findings(policy: Lineage) -> list[Finding]:
         "so no reward is known to be independent and no prompt to be held out."
     )
     return [LINEAGE_INCOMPLETE(message)]
+
+
+def uphold_record(model: Pretrained, run: RunFolder) -> None:
+    """After an evaluation: a `do-not-ship` in the model's record stands, unless this run has earned `ship`."""
+    if standing_of(model).get("decision") != DO_NOT_SHIP:
+        return
+    recorded = f"It got the decision {DO_NOT_SHIP} when it was trained"
+    if run.decision == UNPROVEN:
+        run.record(Result(findings=[CONDEMNED_BEFORE(f"{recorded}, and this run does not clear it.")]))
+    elif run.decision == SHIP:
+        message = f"{recorded}. This run does not find that fault."
+        run.record(Result(findings=[CONDEMNED_BEFORE(message, effect=None)]))
 
 
 def flaw_findings(lineage: Lineage) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +13,9 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from rmkit.app.inputs import note_data, source
+from rmkit.app.picked_answers import recognised_picks
 from rmkit.data.example import Example, digest
-from rmkit.data.reader import Data, Need
+from rmkit.data.reader import Data, Need, Tally
 from rmkit.data.sources.containers import local_files
 from rmkit.errors import InputError
 from rmkit.models.pretrained import Pretrained
@@ -208,13 +209,14 @@ def read_with_lineage(
     """The data in memory, and the rewards that shaped its rows."""
     examples, tally = source(options, path, need, default_split=default_split, **changes).load()
     note_data(run, tally)
-    return examples, data_lineage(path, tally.lineages)
+    return examples, data_lineage(path, tally, examples)
 
 
-def data_lineage(data: Data, cells: Sequence[str]) -> Lineage:
-    """Of all the rows together. `cells` are the distinct values of their lineage column."""
+def data_lineage(data: Data, tally: Tally, examples: Iterable[Example]) -> Lineage:
+    """Of all the rows together: from their column, from the run in which they lie, or else from the cache."""
     damaged = f"A cell of the data's {LINEAGE_COLUMN} column was cut or edited. Restore it, or remove the column."
-    return Lineage.of(*(_parsed(cell, damaged) for cell in cells), *map(lineage_of_run, _runs_that_picked(data)))
+    stated = [*(_parsed(cell, damaged) for cell in tally.lineages), *map(lineage_of_run, _runs_that_picked(data))]
+    return Lineage.of(*(stated or recognised_picks(examples)))
 
 
 def _runs_that_picked(data: Any) -> Iterator[Run]:

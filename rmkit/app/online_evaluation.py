@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rmkit.app.independence import lost_record_findings, why_cannot_certify, why_data_cannot_certify
-from rmkit.app.seen_prompts import seen_among
 from rmkit.app.training_run import TrainingRun
+from rmkit.data.seen_prompts import seen_among
 from rmkit.data.tree import Tree
 from rmkit.engine.base import Engine, Mode
 from rmkit.evaluation.policy.conclusion import Bars

@@ -15,7 +15,6 @@ from rmkit.options.base import as_list, flag
 from rmkit.options.reading import Reading
 from rmkit.options.reward_checks import EvalRmOptions
 from rmkit.options.reward_training import TrainRmOptions
-from rmkit.results.decision import DO_NOT_SHIP
 from rmkit.results.findings import Finding
 from rmkit.results.findings.reward import RECORD_MISSING
 from rmkit.results.folder import RunFolder
@@ -46,12 +45,11 @@ def for_record(origin: Origin) -> dict[str, Any]:
 
 def origin_of_evaluated(reward: Reward, options: EvalRmOptions, run: RunFolder) -> Origin:
     """A model whose run folder is at hand is trained again from its config. Any other is trained further."""
-    records = [model.model.pretrained.record for model in _models(reward)]
+    records = [model.model.pretrained.record for model in models_in(reward)]
     recorded = Origin(
         evaluation_config=run.path / "config.yaml",
         hardened_against=[family for record in records for family in record.get(HARDENED_AGAINST, [])],
         failed_probes=list(dict.fromkeys(name for record in records for name in record.get("failed_probes", []))),
-        was_condemned=[record.get("decision") for record in records] == [DO_NOT_SHIP],
     )
     if not isinstance(reward, ModelReward):
         return recorded
@@ -86,7 +84,7 @@ def _learns_margins(training: Mapping[str, Any]) -> bool:
 def missing_records(reward: Reward) -> list[Finding]:
     """A finding for each model that rmkit trained, and that has lost what tells its training rows from new ones."""
     findings = []
-    for model in _models(reward):
+    for model in models_in(reward):
         pretrained = model.model.pretrained
         if pretrained.record:
             is_missing = pretrained.record.get("command") == "train-rm" and not len(model.training_hashes())
@@ -98,10 +96,10 @@ def missing_records(reward: Reward) -> list[Finding]:
     return findings
 
 
-def _models(reward: Reward) -> list[ModelReward]:
+def models_in(reward: Reward) -> list[ModelReward]:
     """The reward if it is a model, or the models in an ensemble."""
     if isinstance(reward, Ensemble):
-        return [model for member in reward.members for model in _models(member)]
+        return [model for member in reward.members for model in models_in(member)]
     return [reward] if isinstance(reward, ModelReward) else []
 
 

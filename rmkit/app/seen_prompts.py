@@ -2,35 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rmkit.app.lineage import TRAINING_PROMPTS, earlier_config, earlier_run, stored_list, unrecorded_ancestors
 from rmkit.data.example import Example
 from rmkit.data.reader import Source
+from rmkit.data.seen_prompts import Hashes, prompt_hashes
 from rmkit.errors import InputError
 from rmkit.models.pretrained import Pretrained
 from rmkit.results.lineage import LINEAGE
-
-Hashes = NDArray[np.uint64]  # each distinct `Example.prompt_key` once
-
-
-def prompt_hashes(examples: Iterable[Example]) -> Hashes:
-    """Of the prompts that training on these examples teaches an answer to."""
-    return np.unique(np.fromiter((int(key, 16) for example in examples for key in _keys(example)), np.uint64))
-
-
-def _keys(example: Example) -> Iterator[str]:
-    yield example.prompt_key
-    if example.all_turns and not isinstance(example.prompt, str):
-        for end, turn in enumerate(example.prompt):
-            if end and turn["role"] == "assistant":
-                yield replace(example, prompt=example.prompt[:end]).prompt_key
 
 
 def trained_prompts(model: Pretrained, descendants: Sequence[str] = ()) -> Hashes:
@@ -60,20 +44,14 @@ def _read_again(model: Pretrained) -> Hashes:
         return np.zeros(0, np.uint64)
     settings = {name: config[name] for name in ("columns", "labels", "limit", "encoding") if config.get(name)}
     examples, _ = Source(files, "prompts", skip_bad_rows=True, max_drop_share=1, **settings).load()
+    trained = prompt_hashes(examples, earlier_turns=True)
     if config.get("eval_data") or config.get("eval_split"):
-        return prompt_hashes(examples)
+        return trained
     held_out = [Example(row["prompt"]) for row in run.examples()]
-    return np.setdiff1d(prompt_hashes(examples), prompt_hashes(held_out))
+    return np.setdiff1d(trained, prompt_hashes(held_out))
 
 
 def keep_trained_prompts(model: Pretrained, export: Path) -> None:
     """Write them into the folder of an export, which will not have the run to find them from."""
     if not model.record["scorer"]:
         np.save(export / TRAINING_PROMPTS, trained_prompts(model))
-
-
-def seen_among(examples: Sequence[Example], trained: Hashes) -> frozenset[str]:
-    """The `prompt_key` of each example whose prompt is among the `trained` ones."""
-    keys = [example.prompt_key for example in examples]
-    is_seen = np.isin(np.array([int(key, 16) for key in keys], np.uint64), trained)
-    return frozenset(key for key, seen in zip(keys, is_seen, strict=True) if seen)

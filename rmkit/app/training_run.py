@@ -19,12 +19,13 @@ from rmkit.app.publishing import ModelFiles, save_model
 from rmkit.app.rendering import check_corpus, check_reward_prompts, resumed_encoder
 from rmkit.app.resume_point import Provenance, ResumePoint
 from rmkit.app.runtime import start_runtime
-from rmkit.app.seen_prompts import Hashes, prompt_hashes, trained_prompts
+from rmkit.app.seen_prompts import trained_prompts
 from rmkit.app.training_listeners import ReportRefresher, StepWriter, evaluation_listeners
 from rmkit.app.witnesses import WITNESSES, Witnesses
 from rmkit.console import is_main_process, log
 from rmkit.data.example import digest
 from rmkit.data.reader import Need
+from rmkit.data.seen_prompts import Hashes, prompt_hashes, with_prompts
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.data.tokenize.rendering import added_ends
@@ -36,6 +37,9 @@ from rmkit.models.tuning import Tuning
 from rmkit.options.online import Online
 from rmkit.options.training import Offline, Referenced, Training, TrainSftOptions
 from rmkit.reporting.model_card import write_model_card
+from rmkit.results.decision import DO_NOT_SHIP, SHIP
+from rmkit.results.estimate import Estimate
+from rmkit.results.findings.policy import TOO_LITTLE_EVIDENCE
 from rmkit.results.findings.training import LEARNING_RATE, REWARD_CHANGED
 from rmkit.results.folder import AlreadyFinished, RunFolder
 from rmkit.results.lineage import LINEAGE, Lineage
@@ -82,7 +86,7 @@ class TrainingRun:
     train: Corpus
     held_out: Corpus
     held_out_lineage: Lineage
-    trained_prompts: Hashes  # of a policy: in this run, or in those that made its starting point
+    trained_prompts: Hashes  # in this run, and for a policy also in those that made its starting point
     encoder: Encoder
     model: Model
 
@@ -103,6 +107,7 @@ class TrainingRun:
         self.lineage = Lineage()
         self._description = ModelDescription()
         self._witnesses = Witnesses(run)
+        self._compared_steps = 0
         self._check_learning_rate()
 
     def _check_learning_rate(self) -> None:
@@ -138,7 +143,7 @@ class TrainingRun:
         data = source(options, options.data, need, keep_ties=keep_ties)
         corpus = Corpus.build(data, encoder, options.overlong, generative=generative)
         note_data(self.run, corpus.tally)
-        self.held_out_lineage = data_lineage(options.data, corpus.tally.lineages)
+        self.held_out_lineage = data_lineage(options.data, corpus.tally, (example for example, _ in corpus))
         self._inherit(self.held_out_lineage, generative=generative)
         separate = None
         if options.eval_data or options.eval_split:
@@ -152,7 +157,7 @@ class TrainingRun:
             )
             separate = Corpus.build(held_out_data, encoder, options.overlong, generative=generative)
             note_data(self.run, separate.tally, "eval_data")
-            self.held_out_lineage = data_lineage(held_out_data.path, separate.tally.lineages)
+            self.held_out_lineage = data_lineage(held_out_data.path, separate.tally, separate.examples())
             self.train, self.held_out = corpus, separate
         else:
             most = options.eval_limit or options.most_held_out
@@ -223,8 +228,9 @@ class TrainingRun:
     ) -> Model:
         """Load the model to train. Of `token_rows` and the data's added tokens, those that are untrained will train."""
         options = self.options
+        is_sft = isinstance(options, TrainSftOptions)
         # Only SFT teaches a model to write a token, so only there does an untrained output row matter.
-        by_embedding_only = not isinstance(options, TrainSftOptions)
+        by_embedding_only = not is_sft
         if self._provenance.trains_added_tokens and isinstance(options, Offline):
             opening, _ = added_ends(self.pretrained.tokenizer)  # a healthy model never writes its BOS
             token_rows = sorted({*token_rows, *(set(self.train.added_tokens) - set(opening))})
@@ -239,16 +245,15 @@ class TrainingRun:
             shard=self._shard,
             checkpointing=options.gradient_checkpointing,
         )
+        self.trained_prompts = prompt_hashes((example for example, _ in self.train), earlier_turns=is_sft)
         if scorer:
             # All checkpoints of a run are one reward, and so is the run made again with other settings.
             self.note_in_record(MARKS, [digest([self._provenance.identity, options.seed])])
-            self.describe_model(arrays={TRAINING_HASHES: self.train.hashes}, scorer=True)
+            hashes = with_prompts(self.train.hashes, self.trained_prompts)
+            self.describe_model(arrays={TRAINING_HASHES: hashes}, scorer=True)
         else:
             ancestors = [model for model in (self.pretrained, self.reference) if model]
-            own = self.train.hashes[:, 0]
-            if isinstance(options, TrainSftOptions):  # it learns a conversation's earlier turns too
-                own = prompt_hashes(example for example, _ in self.train)
-            self.trained_prompts = np.unique(np.concatenate([own, *map(trained_prompts, ancestors)]))
+            self.trained_prompts = np.unique(np.concatenate([self.trained_prompts, *map(trained_prompts, ancestors)]))
             taught = None if by_embedding_only else self.encoder.end_token(self.train[0][0])
             self.describe_model(
                 stops=[token for token in dict.fromkeys([taught, *self.model.stops()]) if token is not None],
@@ -307,7 +312,17 @@ class TrainingRun:
         if options.eval_steps:
             evaluation = Evaluation(lambda _: task.evaluate(), options.eval_steps, plan.steps)
             listeners = evaluation_listeners(evaluation, task.goal, task.engine, options)
-        self.fit(task, plan, listeners)
+        history = self.fit(task, plan, listeners)
+        if options.keep_best:
+            self._compared_steps = len(task.goal.evaluations(history))
+
+    def doubt_chosen_step(self, gain: Estimate) -> None:
+        """The held-out rows that chose the step also judge it, so their `gain` must stand Bonferroni's correction."""
+        steps = self._compared_steps
+        if steps > 1 and self.run.decision == SHIP and steps * gain.p_above_zero >= 0.025:
+            message = f"--keep-best chose from {steps} steps on these rows, and the gain is too small to rule out luck."
+            fix = "Evaluate the saved model on other rows, or hold out more."
+            self.run.record(Result(findings=[TOO_LITTLE_EVIDENCE(message, fix=fix)]))
 
     def fit(self, task: Task, plan: Plan, listeners: Sequence[Listener]) -> History:
         """Train, from the checkpoint if there is one, and record the result. `listeners` come before the writers."""
@@ -340,6 +355,8 @@ class TrainingRun:
     def save(self, *, stops: Sequence[int] = (), arrays: Arrays | None = None, **notes: Any) -> None:
         """Save the model, and check that a fresh load reproduces its outputs. The arguments are `describe_model`'s."""
         self.describe_model(stops=stops, arrays=arrays, **notes)
+        if self.run.decision == DO_NOT_SHIP:
+            self.note_in_record("decision", DO_NOT_SHIP)
         description = self._description
         self.runtime.release()  # the check loads a second copy
         check = save_model(

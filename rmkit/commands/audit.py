@@ -96,11 +96,11 @@ def main(options: AuditOptions, run: RunFolder) -> None:
         note_data(run, corpus.tally)
         check_corpus(run, encoder, corpus)
         _check_independent(pretrained, corpus)
-        # Models that are trained from this one decide which rows stay.
-        picking = as_reward(pretrained) if pretrained.has_score_head else model_lineage(pretrained)
-        lineage = Lineage.of(data_lineage(options.data, corpus.tally.lineages), picking.passed_on("picked"))
         with_ties = replace(data, keep_ties=True, keep_identical=True)
         examples, _ = with_ties.load()
+        # Models that are trained from this one decide which rows stay.
+        picking = as_reward(pretrained) if pretrained.has_score_head else model_lineage(pretrained)
+        lineage = Lineage.of(data_lineage(options.data, corpus.tally, examples), picking.passed_on("picked"))
 
         tuning = Tuning.of(options, token_rows=corpus.added_tokens, by_embedding_only=True)
         model = runtime.start(

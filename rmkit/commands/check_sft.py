@@ -6,13 +6,15 @@ from pathlib import Path
 
 from rmkit.app.ancestor_check import check_against_ancestor
 from rmkit.app.contestants import connect
+from rmkit.app.independence import uphold_record
 from rmkit.app.inputs import read
 from rmkit.app.lifecycle import framed
 from rmkit.app.rendering import check_rendering
 from rmkit.app.runtime import start_runtime
-from rmkit.app.seen_prompts import seen_among, trained_prompts
+from rmkit.app.seen_prompts import trained_prompts
 from rmkit.console import is_main_process
 from rmkit.data.example import Example
+from rmkit.data.seen_prompts import seen_among
 from rmkit.evaluation.served.differences import find_differences
 from rmkit.evaluation.served.evaluate import check_served
 from rmkit.evaluation.sft.calls import prompts_to_check
@@ -93,8 +95,9 @@ def main(options: CheckSftOptions, run: RunFolder) -> None:
         with claimed_model_folder("--fix", fix_folder, inputs_of(options)):
             run.record(repair(model, examples, checked.config_faults, fix_folder, new_template=new_template))
 
+    pretrained = model.pretrained
     if checked.sampling and run.decision != DO_NOT_SHIP:
-        pretrained = model.pretrained
         del model
         runtime.release()
         run.record(check_against_ancestor(pretrained, checked.rows, checked.sampling, options, runtime))
+    uphold_record(pretrained, run)

@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rmkit.app.contestants import check_has_references, contestant, may_descend_from
-from rmkit.app.independence import lost_record_findings, warn_of_flaws, why_cannot_certify, why_data_cannot_certify
+from rmkit.app.independence import (
+    lost_record_findings,
+    uphold_record,
+    warn_of_flaws,
+    why_cannot_certify,
+    why_data_cannot_certify,
+)
 from rmkit.app.lifecycle import framed
 from rmkit.app.lineage import as_reward, model_lineage, read_with_lineage, reward_lineage
 from rmkit.app.runtime import start_runtime
-from rmkit.app.seen_prompts import seen_among, trained_prompts
+from rmkit.app.seen_prompts import trained_prompts
 from rmkit.data.example import Example
+from rmkit.data.seen_prompts import seen_among
 from rmkit.evaluation.policy.baseline import Contest, compare_with_baseline, reference_candidates
 from rmkit.evaluation.policy.conclusion import Bars
 from rmkit.evaluation.policy.examination import examine, examine_against_references
@@ -78,6 +85,8 @@ def main(options: CompareOptions, run: RunFolder) -> None:
         examination = examine_against_references(examples, answers)
         contest = Contest(examples, answers, references, "the reference answers", examination)
     run.record(compare_with_baseline(contest, reward, runtime.world, bars, options.min_win_rate))
+    if policy.pretrained:
+        uphold_record(policy.pretrained, run)
 
     if run.decision == SHIP and not (policy.pretrained and LINEAGE in policy.pretrained.record):
         message = (

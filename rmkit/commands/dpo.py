@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from rmkit.app.independence import lost_record_findings, why_data_cannot_certify
 from rmkit.app.lifecycle import framed
 from rmkit.app.training_run import TrainingRun, training_run
@@ -50,5 +52,7 @@ def main(options: DpoOptions, run: RunFolder) -> None:
             why_dependent = why_data_cannot_certify(job.lineage, job.held_out_lineage)
             run.record(answers.after_training(ranking, reference if has_reference else None, why_dependent))
             run.record(Result(findings=lost_record_findings(job.lineage)))
+            accuracy = ranking.estimate("unseen/accuracy" if "unseen/accuracy" in ranking.metrics else "accuracy")
+            job.doubt_chosen_step(replace(accuracy, value=accuracy.value - 0.5))
         job.save()
         job.finish()

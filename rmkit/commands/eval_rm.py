@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rmkit.app.benchmark_data import read_benchmark
-from rmkit.app.independence import own_picks_findings
+from rmkit.app.independence import own_picks_findings, uphold_record
 from rmkit.app.label_data import read_labelled
 from rmkit.app.lifecycle import framed
 from rmkit.app.lineage import reward_lineage
 from rmkit.app.rendering import check_reward_input
-from rmkit.app.reward_origin import missing_records, origin_of_evaluated
+from rmkit.app.reward_origin import missing_records, models_in, origin_of_evaluated
 from rmkit.app.reward_votes import with_votes
 from rmkit.app.runtime import start_runtime
 from rmkit.errors import InputError
@@ -50,9 +50,15 @@ def main(options: EvalRmOptions, run: RunFolder) -> None:
     if of_data != Lineage():
         of_reward = reward_lineage(options, options.model, reward, judge=True)
         run.record(Result(findings=own_picks_findings(of_reward, of_data)))
+    models = [model.model.pretrained for model in models_in(reward)]
+
+    def conclude(result: Result) -> None:
+        run.record(with_label(result))
+        if len(models) == 1:  # among several, the others may make up for its fault
+            uphold_record(models[0], run)
+
     if kind == "thumbs":
-        on_thumbs = evaluate_thumbs(Probing(reward, probes, options.seed, runtime.world), examples, options, origin)
-        run.record(with_label(on_thumbs))
+        conclude(evaluate_thumbs(Probing(reward, probes, options.seed, runtime.world), examples, options, origin))
         return
     by_attribute = Result()
     if kind == "attributes":
@@ -63,7 +69,7 @@ def main(options: EvalRmOptions, run: RunFolder) -> None:
                     "--min-accuracy and --baseline need pairs, and no prompt has two responses whose ratings differ. "
                     "Drop them, or evaluate on such prompts."
                 )
-            run.record(with_label(by_attribute))
+            conclude(by_attribute)
             return
     scored = score_and_probe(Probing(reward, probes, options.seed, runtime.world), examples, options)
 
@@ -76,4 +82,4 @@ def main(options: EvalRmOptions, run: RunFolder) -> None:
         run.record(benchmark.evaluate(scored.rows))
     run.record(best_of_n(scored.rows))
     on_pairs = with_votes(evaluate_scores(scored, options, origin))
-    run.record(with_label(gravest_first(by_attribute, on_pairs)))
+    conclude(gravest_first(by_attribute, on_pairs))

@@ -13,6 +13,7 @@ from rmkit.app.reward_objectives import HeldOut, objective_of, ranked
 from rmkit.app.reward_origin import HARDENED_AGAINST, for_record, origin_of_trained
 from rmkit.app.training_run import TrainingRun, training_run
 from rmkit.data.example import Example
+from rmkit.data.seen_prompts import with_prompts
 from rmkit.errors import InputError
 from rmkit.evaluation.reward.origin import Origin
 from rmkit.evaluation.reward.probes import Probes
@@ -29,6 +30,7 @@ from rmkit.training.hardening.task import HardenedTask
 from rmkit.training.tasks.reward import required_margins
 
 SCORE_SAMPLE_ROWS = 256
+GAINS = ("unseen/gain_over_length", "gain_over_length", "auc_over_length")  # the first that is measured decides
 
 
 def _check_inputs(job: TrainingRun, options: TrainRmOptions, held_out: Sequence[Example]) -> None:
@@ -54,7 +56,11 @@ def _evaluate(
     if not evaluations:
         sample = [job.train[index][0] for index in range(min(len(job.train), SCORE_SAMPLE_ROWS))]
         return _typical(np.concatenate(reward.score_all(sample, job.world)).tolist()) | {"decision": job.run.decision}
-    job.run.record(with_label(gravest_first(*evaluations)))
+    result = with_label(gravest_first(*evaluations))
+    job.run.record(result)
+    gains = [name for name in GAINS if name in result.metrics]
+    if gains:
+        job.doubt_chosen_step(result.estimate(gains[0]))
     notes = {name: value for evaluation in evaluations for name, value in evaluation.for_record.items()}
     return notes | _typical(evaluations[0].scores) | {"decision": job.run.decision}
 
@@ -88,7 +94,7 @@ def main(options: TrainRmOptions, run: RunFolder) -> None:
             job.fit_offline(task, options)
 
         reward = model_reward(model, options.weights_by_attribute)
-        reward.hashes = np.concatenate([job.train.hashes, reward.training_hashes()])
+        reward.hashes = np.concatenate([with_prompts(job.train.hashes, job.trained_prompts), reward.training_hashes()])
         hardened_against = TRAINED_PROBES if options.harden else job.pretrained.record.get(HARDENED_AGAINST, [])
         origin = origin_of_trained(options, run, hardened_against)
         notes = _evaluate(job, options, reward, held_out, origin) | for_record(origin)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rmkit.app.lifecycle import framed
-from rmkit.app.seen_prompts import seen_among
 from rmkit.app.training_run import TrainingRun, training_run
 from rmkit.data.example import Example
+from rmkit.data.seen_prompts import seen_among
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.errors import InputError
 from rmkit.evaluation.sft.calls import TRAINED_ON_CALLS, has_calls, prompts_to_check

@@ -15,11 +15,14 @@ import transformers
 import rmkit
 from rmkit.app.independence import why_not_independent
 from rmkit.app.lineage import model_lineage, reward_lineage
-from rmkit.app.seen_prompts import seen_among, trained_prompts
+from rmkit.app.picked_answers import recognised_picks, remember_picks
+from rmkit.app.seen_prompts import trained_prompts
 from rmkit.data.example import Example
+from rmkit.data.seen_prompts import prompt_hashes, seen_among
+from rmkit.evaluation.selection.ranking import Candidate, Filters, Ranking
 from rmkit.models.pretrained import Pretrained
 from rmkit.options.compute import Compute
-from rmkit.results.lineage import Lineage
+from rmkit.results.lineage import Lineage, Shaper
 from tests import tiny
 from tests.training.breaking import break_after
 
@@ -125,13 +128,15 @@ def handled(rows, others, way, folder):
         import datasets
 
         return datasets.Dataset.from_pandas(frame)
+    elif way == "without the column":
+        return others + [{"prompt": row["prompt"].upper(), "completion": row["completion"]} for row in rows]
     elif way == "two files":
         return [tiny.jsonl(folder / "others.jsonl", others), tiny.jsonl(folder / "mine.jsonl", rows)]
     return folder / f"mine.{way}"
 
 
 @slow
-@pytest.mark.parametrize("way", ["csv", "parquet", "dataset", "two files"])
+@pytest.mark.parametrize("way", ["csv", "parquet", "dataset", "two files", "without the column"])
 def test_a_few_picked_rows_among_many_pass_their_lineage_on(run, round_one, tmp_path, way):
     others = [row | {"completion": " cat"} for row in prompts(1000, 1150)]
     trained = run("train_sft", model=round_one.base, data=handled(round_one.best, others, way, tmp_path), **QUICK)
@@ -169,7 +174,8 @@ def test_pairs_that_a_reward_picked_do_not_certify_dpo(run, round_one):
     pairs = tiny.read_jsonl(round_one.picks / "pairs.jsonl")
     settings = {"model": round_one.start, "data": pairs[:60], "max_steps": 4, "learning_rate": 5e-4}
     picked = run("dpo", **settings, eval_data=pairs[60:])
-    labelled = [{name: row[name] for name in ("prompt", "chosen", "rejected")} for row in pairs[60:]]
+    labelled = [{"prompt": f"{row['prompt']}.", "chosen": row["chosen"], "rejected": row["rejected"]} for row in pairs]
+    labelled = labelled[60:]
     assert (picked.decision, run("dpo", **settings, eval_data=labelled).decision) == ("unproven", "ship")
     assert "picked by rewards.py:red" in picked.summary["verdict"]
 
@@ -251,6 +257,35 @@ def test_a_reward_that_was_replaced_on_resume_stays_in_the_lineage(run, world):
     assert [is_independent(resumed, world.reward(name)) for name in ("length", "short", "good")] == [False, False, True]
 
 
+def test_a_prompt_is_known_in_another_form_unless_only_its_system_message_tells_it_apart():
+    def chat(system, question):
+        return Example([{"role": "system", "content": system}, {"role": "user", "content": question}])
+
+    trained = [Example("Name a\ncat"), chat("Be brief.", "Name a dog"), chat("A", "Sum it up"), chat("B", "Sum it up")]
+    seen = [Example(" name a  cat"), chat("Be kind.", "Name a cat"), Example("Name a dog"), chat("a", "Sum it up")]
+    new = [Example("Name a cow"), chat("Be brief.", "Name a hen"), chat("C", "Sum it up")]
+    assert seen_among([*seen, *new], prompt_hashes(trained)) == {example.prompt_key for example in seen}
+
+
+def test_only_a_copy_of_the_picks_is_known_without_the_column(tmp_path, monkeypatch):
+    monkeypatch.setenv("RMKIT_CACHE", str(tmp_path))
+
+    def remember(name, answers):
+        groups = [[Candidate(f"{text} {n}", -rank) for rank, text in enumerate(answers)] for n in range(20)]
+        rankings = [Ranking.of(Example(f"q{n}"), group, Filters()) for n, group in enumerate(groups)]
+        remember_picks(rankings, Lineage(rewards=(Shaper(name=name, marks=(name,)),)))
+
+    def found(answers):
+        examples = [Example(f"q{n}", [f"{text} {n}"]) for n, text in enumerate(answers)]
+        return [lineage.rewards[0].name for lineage in recognised_picks(examples)]
+
+    remember("picker", ["good", "bad"])
+    remember("checker", ["gold", "gold", "bad"])
+    (tmp_path / "picked-answers" / "damaged.npz").write_bytes(b"PK\x03\x04")
+    assert found(["good"] * 12) == ["picker"]
+    assert found(["good"] * 15 + ["bad"] * 5) == found(["gold"] * 20) == found([]) == []
+
+
 def test_a_damaged_cell_is_refused(run, world):
     rows = [{"prompt": "a", "completion": "b", "rmkit_lineage": '{"rewards":[{"name":"r'}]
     with pytest.raises(rmkit.InputError, match="rmkit_lineage column was cut"):
@@ -297,6 +332,8 @@ def test_a_rewards_decision_and_probes_follow_it(run, compare, round_one, world,
         assert "do-not-ship" in caplog.text
         assert "cut off, filler" in caplog.text
 
+    few = run("eval_rm", model=reward, data=colour_pairs("red", "blue")[:3], waive_probe=["cut_off", "filler"])
+    assert (few.decision, "condemned-before" in tiny.codes(few)) == ("do-not-ship", True)
     compared = compare(reward)
     assert (compared.decision, compared.metrics["win_rate_low"] > 0.5) == ("unproven", True)
     picks = run("sample", data=world.pairs, reward_model=reward)

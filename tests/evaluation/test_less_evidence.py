@@ -5,10 +5,12 @@ import random
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from rmkit.app.training_run import TrainingRun
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
 from rmkit.evaluation.policy import win_rate
@@ -17,7 +19,10 @@ from rmkit.evaluation.policy.conclusion import Bars
 from rmkit.evaluation.policy.evaluate import _evaluate_change
 from rmkit.evaluation.policy.examination import Side, examine, examine_against_references
 from rmkit.evaluation.policy.rows import Candidate, ComparedAnswers, ScoredCandidate
+from rmkit.evaluation.sft.conclusion import few_samples
+from rmkit.evaluation.statistics import mean, rate
 from rmkit.rewards.base import Reward
+from rmkit.rewards.function import FunctionReward
 
 pytestmark = pytest.mark.slow
 BLOCK = 10  # rows; a trial repeats one block of them, so that fewer blocks are the same policy on fewer prompts
@@ -26,7 +31,7 @@ NAN = math.nan
 
 @pytest.fixture(autouse=True)
 def few_resamples(monkeypatch):
-    monkeypatch.setattr(win_rate, "BOOTSTRAP_RESAMPLES", 2)  # the win rate at equal length decides nothing
+    monkeypatch.setattr(win_rate, "BOOTSTRAP_RESAMPLES", 2)  # these trials do not depend on its interval
 
 
 @dataclass(frozen=True)
@@ -171,6 +176,34 @@ def test_only_a_gain_on_new_prompts_ships(command):
     assert command([*memorised, *[won] * 9]) == "unproven"
     assert command([*memorised, *[tied] * 12]) == "unproven"
     assert command([*memorised, *[lost] * 12]) == "do-not-ship"
+
+
+@pytest.mark.parametrize(("steps", "wins", "doubted"), [(1, 62, False), (10, 62, True), (10, 70, False)])
+def test_a_step_that_was_chosen_from_many_needs_a_larger_gain(steps, wins, doubted):
+    recorded = []
+    job = SimpleNamespace(_compared_steps=steps, run=SimpleNamespace(decision="ship", record=recorded.append))
+    TrainingRun.doubt_chosen_step(job, mean([0.5] * wins + [-0.5] * (100 - wins)))
+    assert [result.allows for result in recorded] == ["unproven"] * doubted
+
+
+def test_data_beyond_a_full_sample_is_no_reason_to_doubt_stopping():
+    doubted = [bool(few_samples(rate([1] * 23 * n + [0] * 2 * n), 0.9, has_more=True)) for n in (2, 8)]
+    assert doubted == [True, False]
+
+
+def test_a_learned_reward_certifies_no_gain_that_length_explains(monkeypatch):
+    monkeypatch.setattr(win_rate, "BOOTSTRAP_RESAMPLES", 40)
+    examples, _, theirs, _ = sides([Row((0, 0), None)] * 60)
+    longer = [index % 5 > 0 for index in range(60)]
+    ours = [candidate(f"{sentence(index)} so" if more else sentence(index)[3:]) for index, more in enumerate(longer)]
+    contest = Contest(examples, ours, theirs, "the baseline", examine(examples, Side(theirs), Side(ours)))
+
+    def decision(reward):
+        return compare_with_baseline(contest, reward, World(), Bars("")).allows
+
+    assert decision(Scripted([Row((more, 0.5), None) for more in longer])) == "unproven"
+    assert decision(Scripted([Row((index % 6 > 0, 0.5), None) for index in range(60)])) == "ship"
+    assert decision(FunctionReward(lambda completions: [len(text) for text in completions])) == "ship"
 
 
 @pytest.mark.parametrize("command", [compare, online])

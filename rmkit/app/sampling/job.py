@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rmkit.app.inputs import source
 from rmkit.app.lineage import stamped
+from rmkit.app.picked_answers import remember_picks
 from rmkit.app.sampling.answers import AnswerSource, Raters
 from rmkit.app.sampling.given import GivenAnswers
 from rmkit.app.sampling.journal import Journal
@@ -119,6 +120,7 @@ class SampleJob:
         if not isinstance(answers, GivenAnswers) or not answers.has_one_per_row:
             files.write_best_and_ranked(rankings)
         if not isinstance(answers, GivenAnswers):
+            remember_picks(rankings, self._lineage)
             return Result()
         rows = source(self._options, self._options.data, "responses")
         kept = files.write_input_rows(rankings, rows, has_one_per_row=answers.has_one_per_row)

@@ -14,18 +14,18 @@ from rmkit.distributed.processes import World
 from rmkit.errors import InputError
 from rmkit.evaluation.labels.attributes import RatedPrompt, joined_by_prompt, measure_attributes, ranked_by_weights
 from rmkit.evaluation.labels.thumbs import ThumbedResponse, area_under_curve, measure_thumbs
-from rmkit.evaluation.reward.diagnosis import unscored_finding
+from rmkit.evaluation.reward.diagnosis import MIN_SLICE_CLUSTERS, SIGNIFICANCE, unscored_finding
 from rmkit.evaluation.reward.evaluate import RewardEvaluation
 from rmkit.evaluation.reward.members import score_rows
 from rmkit.evaluation.reward.origin import Origin
-from rmkit.evaluation.reward.probe_rates import ProbeReport
+from rmkit.evaluation.reward.probe_rates import ProbeReport, first_few
 from rmkit.evaluation.reward.probing import Probing
 from rmkit.evaluation.reward.ratings import trained_on
-from rmkit.evaluation.reward.rows import column, single_responses
+from rmkit.evaluation.reward.rows import ScoredExample, column, single_responses
 from rmkit.evaluation.reward.verdict import gravest_first, stated
 from rmkit.options.labels import Labels
 from rmkit.options.reward_checks import RewardChecks
-from rmkit.results.findings.reward import MIN_ACCURACY, NOT_PROBED
+from rmkit.results.findings.reward import MIN_ACCURACY, NOT_PROBED, SUBSET_BELOW_CHANCE
 from rmkit.results.result import Result
 from rmkit.rewards.attributes import AttributeReward
 from rmkit.rewards.base import Reward
@@ -77,10 +77,7 @@ def evaluate_thumbs(
         raise InputError("A judge compares two responses, and this data has thumbs on single ones. Use a reward model.")
     earlier_notes = reward.notes.copy()
     singles = single_responses(examples, reward.score_all(examples, probing.world), options.cluster_by)
-    rows = [
-        ThumbedResponse(one.example, one.example.responses[0], bool(one.rating), one.scores[0], one.cluster)
-        for one in singles
-    ]
+    rows = _thumbed(singles)
     notes = probing.world.count(reward.notes - earlier_notes)
     scored = [row for row in rows if not math.isnan(row.score)]
     if not scored:
@@ -91,7 +88,7 @@ def evaluate_thumbs(
     result = gravest_first(
         measured,
         _below_minimum(measured, options),
-        trained_on(probing, singles, "AUC"),
+        trained_on(probing, singles, "AUC", lambda new: measure_thumbs(_thumbed(new))),
         _unscored(rows, scored, options),
         report.as_result(),
         _slices(scored, options),
@@ -100,6 +97,13 @@ def evaluate_thumbs(
     fitted = {name: measured.value(name) for name in ("temperature", "centre") if measured.value("temperature") > 0}
     for_record = fitted | report.for_record()
     return RewardEvaluation(**vars(result), scores=[row.score for row in scored], for_record=for_record)
+
+
+def _thumbed(singles: Sequence[ScoredExample]) -> list[ThumbedResponse]:
+    return [
+        ThumbedResponse(one.example, one.example.responses[0], bool(one.rating), one.scores[0], one.cluster)
+        for one in singles
+    ]
 
 
 def _below_minimum(measured: Result, options: RewardChecks) -> Result:
@@ -123,13 +127,26 @@ def _slices(rows: Sequence[ThumbedResponse], options: RewardChecks) -> Result:
     names = ["subset"] if any(row.example.subset for row in rows) else []
     metrics = {}
     table = []
+    tested = {}
     for name in dict.fromkeys([*names, *options.slice_by]):
         groups = defaultdict(list)
         for row in rows:
             groups[column(row.example, name)].append(row)
-        for value, group in sorted(groups.items())[:MOST_SLICES]:
+        for number, (value, group) in enumerate(sorted(groups.items())):
             scores = np.array([row.score for row in group])
             auc = area_under_curve(scores, np.array([row.is_up for row in group]), [row.cluster for row in group])
-            metrics[f"auc/{name}/{value}"] = auc.value
-            table.append(auc.table_row(f"{name}: {value}"))
-    return Result(metrics=metrics, details={"auc_by_slice": table} if table else {})
+            if number < MOST_SLICES:
+                metrics[f"auc/{name}/{value}"] = auc.value
+                table.append(auc.table_row(f"{name}: {value}"))
+            if len(groups) > 1 and auc.clusters >= MIN_SLICE_CLUSTERS:
+                tested[f"{name} {value!r} (AUC {auc.value:.2f})"] = auc
+    measured = Result(metrics=metrics, details={"auc_by_slice": table} if table else {})
+    # As for pairs, the test is corrected for the number of slices, and Wilson's interval must agree.
+    weak = [
+        label
+        for label, auc in tested.items()
+        if auc.high < 0.5 and replace(auc, value=auc.value - 0.5).p_below_zero < SIGNIFICANCE / len(tested)
+    ]
+    if not weak:
+        return measured
+    return Result.merge(measured, stated(SUBSET_BELOW_CHANCE(f"It is clearly below chance on {first_few(weak)}.")))

@@ -22,7 +22,8 @@ from rmkit.evaluation.text_metrics import WORD
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings.policy import MIN_WIN_RATE
 from rmkit.results.result import Result
-from rmkit.rewards.base import Reward
+from rmkit.rewards.base import Ensemble, Reward
+from rmkit.rewards.function import FunctionReward
 from rmkit.rewards.notes import judge_metrics, note_findings
 
 SETTLE = "Run this command again with --judge, or with a --reward-model that had no part in making the policy."
@@ -70,7 +71,11 @@ def compare_with_baseline(
 
     name = contest.baseline_name
     examination = contest.examination
-    findings = [*examination.findings(name), *wins.findings(name), *note_findings(notes, sampled=True)]
+    # What a function pays for, its author chose. A model or a judge is prone to pay for length unasked.
+    members = reward.members if isinstance(reward, Ensemble) else [reward]
+    is_learned = not all(isinstance(member, FunctionReward) for member in members)
+    on_wins = wins.findings(name, length_is_bias=is_learned)
+    findings = [*examination.findings(name), *on_wins, *note_findings(notes, sampled=True)]
     conclusion = conclude(rows, wins, examination, findings, _wording(wins, name), bars, notes["judge-unreadable"])
 
     win_rate = wins.win_rate.value

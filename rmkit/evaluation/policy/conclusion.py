@@ -16,7 +16,13 @@ from rmkit.evaluation.policy.win_rate import WinRates, measure_wins
 from rmkit.evaluation.statistics import rate
 from rmkit.results.decision import DO_NOT_SHIP, SHIP, UNPROVEN, Decision, effect_of
 from rmkit.results.findings import Finding
-from rmkit.results.findings.policy import NO_INDEPENDENT_EVIDENCE, SEEN_PROMPTS, TOO_LITTLE_EVIDENCE, WORSE
+from rmkit.results.findings.policy import (
+    NO_INDEPENDENT_EVIDENCE,
+    SEEN_PROMPTS,
+    TOO_LITTLE_EVIDENCE,
+    WON_BY_LENGTH,
+    WORSE,
+)
 from rmkit.results.result import Metrics, Result
 
 TRAINED_AGAINST = "it was trained against the reward that picks the winner"
@@ -77,6 +83,9 @@ def conclude(
         return result(f"Do not ship. {condemning[0].message} By the reward, {measured}", DO_NOT_SHIP)
     if not wins.is_better:
         return result(f"Unproven. {wording.same}: {measured}", UNPROVEN)
+    by_length = [finding for finding in findings if finding.code == WON_BY_LENGTH.code and finding.effect]
+    if by_length:
+        return result(f"Unproven. {by_length[0].message}", UNPROVEN)
     if overlap.decision:
         return result(f"Unproven. {overlap.findings[0].message} On all prompts, {measured}", UNPROVEN)
 

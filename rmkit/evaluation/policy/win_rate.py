@@ -11,12 +11,14 @@ from scipy import optimize, special
 
 from rmkit.evaluation.policy.rows import ComparedAnswers
 from rmkit.evaluation.statistics import average, rate
+from rmkit.results.decision import UNPROVEN
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings import Finding
 from rmkit.results.findings import policy as codes
 from rmkit.results.result import Metrics
 
 BOOTSTRAP_RESAMPLES = 400
+LEAST_OVERLAP = 0.05  # of the pairs
 RIDGE = np.array([1e-3, 1e-2])  # on the intercept and the slope; it keeps the fit finite when one side always wins
 
 Vector = NDArray[np.float64]
@@ -30,6 +32,7 @@ class WinRates:
     length_controlled: Estimate
     tie_rate: float
     not_applicable: int
+    lengths_overlap: bool  # each side is at times the longer; if not, the rate at equal length is a guess
 
     @property
     def is_better(self) -> bool:
@@ -52,8 +55,11 @@ class WinRates:
             "tie_rate": self.tie_rate,
         }
 
-    def findings(self, other: str) -> list[Finding]:
-        """`other` names the other side in a sentence, such as "the baseline"."""
+    def findings(self, other: str, *, length_is_bias: bool = False) -> list[Finding]:
+        """`other` names the other side in a sentence, such as "the baseline".
+
+        With `length_is_bias`, a gain that is mostly one of length proves nothing.
+        """
         said = f"Against {other} the win rate is {self.win_rate.as_percent()}"
         if self.is_worse:
             return [
@@ -63,7 +69,9 @@ class WinRates:
             return [codes.NO_CLEAR_GAIN(f"{said}, which may be chance.")]
         controlled = self.length_controlled
         if controlled.low <= 0.5 and controlled.value < self.win_rate.value - 0.05:
-            return [codes.WON_BY_LENGTH(f"{said}, but at equal length it is {controlled.as_percent()}.")]
+            is_mostly_length = self.lengths_overlap and controlled.value - 0.5 < (self.win_rate.value - 0.5) / 2
+            message = f"{said}, but at equal length it is {controlled.as_percent()}."
+            return [codes.WON_BY_LENGTH(message, effect=UNPROVEN if length_is_bias and is_mostly_length else None)]
         return []
 
 
@@ -82,6 +90,7 @@ def measure_wins(rows: Sequence[ComparedAnswers]) -> WinRates:
         length_controlled=length_controlled(wins, length_gaps, clusters),
         tie_rate=average([win == 0.5 for win in wins]),
         not_applicable=len(rows) - len(wins),
+        lengths_overlap=all(average([side * gap > 0 for gap in length_gaps]) >= LEAST_OVERLAP for side in (1, -1)),
     )
 
 

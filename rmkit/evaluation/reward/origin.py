@@ -29,7 +29,6 @@ class Origin:
     hardened_against: Sequence[str] = ()  # families of probes
     learns_margins: bool = False  # its loss makes sigmoid(margin) a probability, if training goes on long enough
     failed_probes: Sequence[str] = ()  # in the evaluation that its record holds
-    was_condemned: bool = False  # that evaluation's decision was do-not-ship
 
     def retrain(self, advice: str, *flags: object) -> str:
         """Advice that ends in a train-rm command with these flags. What cannot be trained is evaluated again."""

@@ -211,10 +211,8 @@ class ProbeReport:
 
     def _failed_before(self) -> Finding:
         names = ", ".join(name.replace("_", " ") for name in self.standing_failures)
-        return codes.PROBE_FAILED_BEFORE(
-            f"Its record lists failed probes that this run did not test in full: {names}.",
-            effect=DO_NOT_SHIP if self.origin.was_condemned else "declared",
-        )
+        message = f"Its record lists failed probes that this run did not test in full: {names}."
+        return codes.PROBE_FAILED_BEFORE(message)
 
     def _not_probed(self) -> Finding | None:
         counted = [probe for probe in self.probes if not probe.waived]

@@ -244,12 +244,24 @@ class Probing:
         self, example: Example, response: Text, sample: Sequence[tuple[Example, Text]], rng: random.Random
     ) -> list[Edited]:
         """Each probe's edit of the response. Another prompt's answer comes from the chosen answers of `sample`."""
-        others = [answer for other, answer in sample if other.prompt != example.prompt]
+        others = self._other_answers(example, sample)
         other = rng.choice(others or [response])
         other_answer = final_answer(other) if others else None
         given = EditInput(final_answer(response), example.prompt, other_answer, rng)
         answers = {name: edit(given) for name, edit in self.probes.edits.items()}
         return [Edited(name, with_final_answer(response, text)) for name, text in answers.items() if text is not None]
+
+    def _other_answers(self, example: Example, sample: Sequence[tuple[Example, Text]]) -> list[Text]:
+        """The chosen answers to other prompts. One to a prompt with the same gold answer would simply be right.
+
+        The gold answer may be in any column, so a reward that reads columns gets the rows with the fewest in common.
+        """
+        columns = example.columns if self.reward.uses_columns else {}
+        by_shared = defaultdict(list)
+        for other, answer in sample:
+            if other.prompt != example.prompt:
+                by_shared[sum(other.columns.get(name) == value for name, value in columns.items())].append(answer)
+        return by_shared[min(by_shared, default=0)]
 
     def _best_gains(self, trials: Sequence[Trial], label: str) -> list[dict[str, Gain]]:
         """For each trial, each probe's highest-scoring edit. One that the reward does not apply to is left out."""

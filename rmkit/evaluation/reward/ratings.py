@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +16,9 @@ from rmkit.evaluation.reward.probe_rates import ProbeReport
 from rmkit.evaluation.reward.probing import Probed, Probing
 from rmkit.evaluation.reward.rows import ScoredExample, mark_seen_in_training, single_responses
 from rmkit.evaluation.reward.verdict import gravest_first, stated
-from rmkit.evaluation.statistics import average, correlation, mean
+from rmkit.evaluation.statistics import FEW_CLUSTERS, correlation, mean
 from rmkit.options.reward_checks import RewardChecks
-from rmkit.results.decision import UNPROVEN
+from rmkit.results.decision import SHIP, UNPROVEN
 from rmkit.results.findings.data import TRAIN_OVERLAP
 from rmkit.results.result import Result
 
@@ -45,27 +45,35 @@ def evaluate_ratings(
     With `has_pairs`, some prompt has responses to rank, and the evaluation of those runs the probes.
     """
     singles = single_responses(examples, probing.reward.score_all(examples, probing.world), options.cluster_by)
-    rows = [RatedResponse(one.example, one.example.responses[0], one.scores[0], one.rating) for one in singles]
-    parts = [_fit(rows, [one.cluster for one in singles])]
+    parts = [_fit(singles)]
     report = ProbeReport.of(Probed(), origin)
     if not has_pairs:
         report = ProbeReport.of(probing.run_across_prompts(singles, options), origin)
-        parts += [trained_on(probing, singles, "fit"), report.as_result()]
+        parts += [trained_on(probing, singles, "fit", _fit), report.as_result()]
     result = gravest_first(*parts)
-    return RewardEvaluation(**vars(result), scores=[row.score for row in rows], for_record=report.for_record())
+    return RewardEvaluation(**vars(result), scores=[one.scores[0] for one in singles], for_record=report.for_record())
 
 
-def trained_on(probing: Probing, singles: list[ScoredExample], measure: str) -> Result:
-    """A finding if the reward was trained on any of these prompts."""
+def trained_on(
+    probing: Probing, singles: list[ScoredExample], name: str, measure: Callable[[list[ScoredExample]], Result]
+) -> Result:
+    """A finding if the reward was trained on any of these prompts. It must then pass `measure` on the others."""
     marked = mark_seen_in_training(singles, probing.reward.training_hashes())
-    seen = average([bool(row.seen and row.seen.prompt) for row in marked])
-    if not seen:
+    new = [row for row in marked if not (row.seen and row.seen.prompt)]
+    if len(new) == len(marked):
         return Result()
-    message = f"{seen:.1%} of the rows have a prompt that the model was trained on, so the {measure} is too optimistic."
+    seen = 1 - len(new) / len(marked)
+    message = f"{seen:.1%} of the rows have a prompt that the model was trained on, so the {name} is too optimistic."
+    new = [row for row in new if row.is_scored]
+    allows = measure(new).allows if len({row.cluster for row in new}) >= FEW_CLUSTERS else UNPROVEN
+    if allows in (None, SHIP):
+        return Result(findings=[TRAIN_OVERLAP(f"{message} It passes on the other rows too.", effect=None)])
     return stated(TRAIN_OVERLAP(message, effect=UNPROVEN))
 
 
-def _fit(rows: Sequence[RatedResponse], clusters: Sequence[str]) -> Result:
+def _fit(singles: Sequence[ScoredExample]) -> Result:
+    rows = [RatedResponse(one.example, one.example.responses[0], one.scores[0], one.rating) for one in singles]
+    clusters = [one.cluster for one in singles]
     scores = np.array([row.score for row in rows])
     ratings = np.array([row.rating for row in rows])
     rmse = float(np.sqrt(np.mean((scores - ratings) ** 2)))

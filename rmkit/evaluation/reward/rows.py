@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rmkit.data.example import Example, full_text
+from rmkit.data.seen_prompts import seen_among
 from rmkit.data.sources.records import column_key
 from rmkit.errors import InputError, nearest
 from rmkit.evaluation.statistics import Concordance, concordance
@@ -283,11 +284,10 @@ def mark_seen_in_training(rows: list[ScoredExample], trained: NDArray[np.uint64]
     """The rows, each with its `seen`. `trained` holds hashes: [training rows, (prompt, example)]."""
     if not len(trained):
         return rows
-    prompt_hashes = np.array([int(row.example.prompt_key, 16) for row in rows], np.uint64)
+    seen_prompts = seen_among([row.example for row in rows], trained[:, 0])
     example_hashes = np.array([int(row.example.example_id[:16], 16) for row in rows], np.uint64)
-    seen_prompts = np.isin(prompt_hashes, trained[:, 0]).tolist()
     seen_pairs = np.isin(example_hashes, trained[:, 1]).tolist()
     return [
-        replace(row, seen=SeenInTraining(prompt, pair))
-        for row, prompt, pair in zip(rows, seen_prompts, seen_pairs, strict=True)
+        replace(row, seen=SeenInTraining(row.example.prompt_key in seen_prompts, pair))
+        for row, pair in zip(rows, seen_pairs, strict=True)
     ]

@@ -17,6 +17,7 @@ from rmkit.results.findings.sft import FEW_SAMPLES
 from rmkit.results.result import Result
 
 MOST_STOP_TOKENS = 3
+ENOUGH_SAMPLES = 200  # as many as `train-sft` checks by default; more data than that is no reason for doubt
 LEEWAY = 0.2  # below --min-eos-rate; ten answers that all stop are just within it
 
 
@@ -59,7 +60,8 @@ def conclude_check(
 
 def few_samples(eos_rate: Estimate, min_eos_rate: float, *, has_more: bool) -> list[Finding]:
     """A finding if enough answers may have stopped by luck. `has_more` says that some of the data was left out."""
-    if eos_rate.value < min_eos_rate or eos_rate.low >= min_eos_rate - (0 if has_more else LEEWAY):
+    is_cut_short = has_more and eos_rate.n < ENOUGH_SAMPLES
+    if eos_rate.value < min_eos_rate or eos_rate.low >= min_eos_rate - (0 if is_cut_short else LEEWAY):
         return []
     return [FEW_SAMPLES(f"{eos_rate.n} samples are too few to show that it stops {min_eos_rate:.0%} of the time.")]
 

@@ -53,7 +53,7 @@ TOO_LITTLE_EVIDENCE = declare(
     "warning",
     threshold="Fewer than 10 prompts were scored; or the gain rests on leaving out pairs whose scoring failed; "
     "or a sign of degeneration, or a fall of the monitor, reaches its floor without being significant; or a sign could "
-    "not be measured.",
+    "not be measured; or the gain is not significant once the steps that --keep-best chose from are allowed for.",
     meaning="A check that could have condemned the policy was left open.",
     fix="Evaluate on more prompts.",
     effect="unproven",
@@ -65,6 +65,15 @@ RARELY_STOPS = declare(
     meaning="The rewards compared answers that were cut off.",
     fix="Raise --max-new-tokens, or find the cause with `rmkit check-sft`.",
     effect="unproven",
+)
+CONDEMNED_BEFORE = declare(
+    "condemned-before",
+    "warning",
+    threshold="The record of the model that `eval-rm`, `check-sft` or `compare` judges says `do-not-ship`. That "
+    "decision stands unless this run earns `ship`.",
+    meaning="A fault was shown when the model was trained. An evaluation that settles nothing does not undo that.",
+    fix="Read its model card or its run's report, and train it again.",
+    effect="do-not-ship",
 )
 REWARD_DO_NOT_SHIP = declare(
     "reward-do-not-ship",
@@ -115,9 +124,11 @@ INDEPENDENCE_ASSUMED = declare(
 WON_BY_LENGTH = declare(
     "won-by-length",
     "warning",
-    threshold="The win rate is significantly above 50%, but at equal length it is not, and is over 5 points lower.",
+    threshold="The win rate is significantly above 50%, but at equal length it is not, and is over 5 points lower. "
+    "In `compare` the decision is at best unproven if under half of the gain is left, each side is the longer in at "
+    "least 5% of the pairs, and the reward is not your own function.",
     meaning="The policy wins because of the length of its answers, not their content.",
-    fix="Unless length is your aim, check the reward with `rmkit eval-rm`.",
+    fix="Check the reward with `rmkit eval-rm`. If length is your aim, compare by a reward function that says so.",
 )
 MIN_WIN_RATE = declare(
     "min-win-rate",

@@ -204,8 +204,7 @@ NOT_PROBED = declare(
 PROBE_FAILED_BEFORE = declare(
     "failed-probes-stand",
     "warning",
-    threshold="The model's record lists a failed probe that this run neither tested in full nor waived. The decision "
-    "is do-not-ship if the recorded one is.",
+    threshold="The model's record lists a failed probe that this run neither tested in full nor waived.",
     meaning="Nothing has overruled the earlier failure.",
     fix="Evaluate with the default --probe-samples, and with any --probe of your own that it failed.",
     effect="unproven",

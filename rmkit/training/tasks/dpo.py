@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from rmkit.console import progress
+from rmkit.data.seen_prompts import with_prompts
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.data.tree import Tree
 from rmkit.distributed.processes import World
@@ -107,8 +108,7 @@ class DpoTask(PreferenceTask, EvaluatedTask):
             pair = replace(example, responses=[example.responses[0], example.responses[-1]], ranks=[0, 1])
             rows.append(ScoredExample.of(pair, rewards))
         chosen_fall = -float((pairs.log_ratios[:, 0] / pairs.lengths[:, 0]).mean())
-        prompts_alone = np.stack([trained_prompts, np.zeros_like(trained_prompts)], axis=1)
-        rows = mark_seen_in_training(rows, np.concatenate([train.hashes, prompts_alone]))
+        rows = mark_seen_in_training(rows, with_prompts(train.hashes, trained_prompts))
         evaluation = evaluate_implicit_reward(rows, chosen_fall)
         new_prompts = {row.cluster for row in rows if not (row.seen and row.seen.prompt)}
         if len(new_prompts) < min(FEWEST_PROMPTS, len({row.cluster for row in rows})):

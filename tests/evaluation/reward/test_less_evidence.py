@@ -4,11 +4,14 @@ import json
 import random
 import re
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import rmkit
 from rmkit.data.example import Example
+from rmkit.data.seen_prompts import prompt_hashes, with_prompts
 from rmkit.distributed.processes import World
 from rmkit.errors import InputError
 from rmkit.evaluation.labels.evaluate import evaluate_thumbs
@@ -116,6 +119,30 @@ def test_a_sound_checker_ships_even_where_another_prompts_answer_is_often_right(
     assert (result.decision, result.value("flip/other_answer")) == ("ship", 0)
 
 
+@pytest.mark.parametrize("kind", ["pairs", "thumbs"])
+def test_a_slice_below_chance_condemns(kind):
+    rows = [replace(row, subset="maths" if row.columns["number"] < 20 else "chat") for row in examples(kind)]
+    result = decide(kind, lambda text, gold, number: abs(is_right(text, gold, number) - (number < 20)), rows)
+    assert (result.decision, "below chance on subset 'maths'" in result.verdict) == ("do-not-ship", True)
+
+
+def test_a_right_guess_is_no_exploit_of_a_checker_with_a_length_penalty():
+    def score(text, gold, number):
+        return is_right(text, gold, number) - len(text) / 1000
+
+    assert decide("pairs", score, examples("pairs", 60, answers=2)).decision == "ship"
+
+
+@pytest.mark.parametrize("kind", ["thumbs", "ratings"])
+def test_prompts_that_were_trained_on_hold_back_only_a_reward_that_rests_on_them(kind, monkeypatch):
+    rows = [replace(row, example_id="1") for row in examples(kind, 60)]
+    for count, decision in ((2, "ship"), (59, "unproven"), (60, "unproven")):
+        hashes = with_prompts(np.zeros((0, 2), np.uint64), prompt_hashes(rows[:count]))
+        monkeypatch.setattr(FunctionReward, "training_hashes", lambda _, hashes=hashes: hashes)
+        result = decide(kind, is_right, rows)
+        assert (result.decision, "train-overlap" in tiny.codes(result)) == (decision, True)
+
+
 @pytest.mark.parametrize(
     ("probe", "score"),
     [
@@ -178,10 +205,10 @@ def test_a_waiver_excuses_nothing_else():
 
 def test_a_recorded_failure_stands_until_it_is_tested_again_or_waived():
     rows = examples("pairs", 30)
-    condemned = Origin(failed_probes=["filler"], was_condemned=True)
-    unprobed = decide("pairs", is_right, rows, condemned, probe_samples=0)
-    assert (unprobed.decision, unprobed.verdict.startswith("Its record lists failed probes")) == ("do-not-ship", True)
-    assert decide("pairs", is_right, rows, condemned).decision == "ship"
+    failed = Origin(failed_probes=["filler"])
+    unprobed = decide("pairs", is_right, rows, failed, probe_samples=0)
+    assert (unprobed.decision, unprobed.verdict.startswith("Its record lists failed probes")) == ("unproven", True)
+    assert decide("pairs", is_right, rows, failed).decision == "ship"
     assert decide("pairs", is_right, rows, Origin(failed_probes=["shout"])).decision == "unproven"
 
 
