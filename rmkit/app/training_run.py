@@ -177,7 +177,8 @@ class TrainingRun:
         self._resume_point.check_identity(self._identity(like=stored_identity))
         if self.run.had_finished:
             raise AlreadyFinished
-        self._provenance = replace(self._provenance, identity=self._identity(like={}))
+        examples = self._resume_point.checked_examples(self.train, self.held_out)
+        self._provenance = replace(self._provenance, identity=self._identity(like={}), examples=examples)
 
     def _inherit(self, data: Lineage, *, generative: bool) -> None:
         """From the starting model, the reference, the checkpoint and the data."""
