@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,8 @@ from rmkit.results.findings import policy as codes
 from rmkit.results.result import Metrics
 
 BOOTSTRAP_RESAMPLES = 400
-LEAST_OVERLAP = 0.05  # of the pairs
+LEAST_OVERLAP = 0.05  # of the pairs; where one side is hardly ever the longer, the rate at equal length is a guess
+DECISIVE_LENGTH_EFFECT = 0.9  # the fit has no answer for a reward that always sides with length
 RIDGE = np.array([1e-3, 1e-2])  # on the intercept and the slope; it keeps the fit finite when one side always wins
 
 Vector = NDArray[np.float64]
@@ -32,7 +34,7 @@ class WinRates:
     length_controlled: Estimate
     tie_rate: float
     not_applicable: int
-    lengths_overlap: bool  # each side is at times the longer; if not, the rate at equal length is a guess
+    length_effect: float  # the win rate where the policy is longer, less that where it is shorter; NaN if one is rare
 
     @property
     def is_better(self) -> bool:
@@ -68,11 +70,15 @@ class WinRates:
         if not self.is_better:
             return [codes.NO_CLEAR_GAIN(f"{said}, which may be chance.")]
         controlled = self.length_controlled
-        if controlled.low <= 0.5 and controlled.value < self.win_rate.value - 0.05:
-            is_mostly_length = self.lengths_overlap and controlled.value - 0.5 < (self.win_rate.value - 0.5) / 2
-            message = f"{said}, but at equal length it is {controlled.as_percent()}."
-            return [codes.WON_BY_LENGTH(message, effect=UNPROVEN if length_is_bias and is_mostly_length else None)]
-        return []
+        is_decisive = abs(self.length_effect) >= DECISIVE_LENGTH_EFFECT
+        if not (is_decisive or (controlled.low <= 0.5 and controlled.value < self.win_rate.value - 0.05)):
+            return []
+        message = f"{said}, but at equal length it is {controlled.as_percent()}."
+        if is_decisive:
+            message = f"{said}, but the {'longer' if self.length_effect > 0 else 'shorter'} answer nearly always wins."
+        is_halved = controlled.value - 0.5 < (self.win_rate.value - 0.5) / 2 and not math.isnan(self.length_effect)
+        proves_nothing = length_is_bias and (is_decisive or is_halved)
+        return [codes.WON_BY_LENGTH(message, effect=UNPROVEN if proves_nothing else None)]
 
 
 def measure_wins(rows: Sequence[ComparedAnswers]) -> WinRates:
@@ -90,8 +96,15 @@ def measure_wins(rows: Sequence[ComparedAnswers]) -> WinRates:
         length_controlled=length_controlled(wins, length_gaps, clusters),
         tie_rate=average([win == 0.5 for win in wins]),
         not_applicable=len(rows) - len(wins),
-        lengths_overlap=all(average([side * gap > 0 for gap in length_gaps]) >= LEAST_OVERLAP for side in (1, -1)),
+        length_effect=_length_effect(np.array(wins), np.array(length_gaps)),
     )
+
+
+def _length_effect(wins: Vector, length_gaps: Vector) -> float:
+    longer, shorter = wins[length_gaps > 0], wins[length_gaps < 0]
+    if min(len(longer), len(shorter)) < max(LEAST_OVERLAP * len(wins), 1):
+        return math.nan
+    return float(longer.mean() - shorter.mean())
 
 
 def length_controlled(wins: ArrayLike, length_gaps: ArrayLike, clusters: ArrayLike) -> Estimate:

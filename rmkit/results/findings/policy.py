@@ -124,9 +124,9 @@ INDEPENDENCE_ASSUMED = declare(
 WON_BY_LENGTH = declare(
     "won-by-length",
     "warning",
-    threshold="The win rate is significantly above 50%, but at equal length it is not, and is over 5 points lower. "
-    "In `compare` the decision is at best unproven if under half of the gain is left, each side is the longer in at "
-    "least 5% of the pairs, and the reward is not your own function.",
+    threshold="The win rate is significantly above 50%, but at equal length it is not, and is over 5 points lower; or "
+    "length decides nearly every pair. In `compare` by a model, a URL or a judge, the decision is at best unproven if "
+    "each side is the longer in at least 5% of the pairs, and length explains over half of the gain.",
     meaning="The policy wins because of the length of its answers, not their content.",
     fix="Check the reward with `rmkit eval-rm`. If length is your aim, compare by a reward function that says so.",
 )
