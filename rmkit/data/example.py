@@ -166,6 +166,11 @@ def continued(begun: Message, rest: Message) -> Message:
     return whole
 
 
+def begins_with_thought(content: str) -> bool:
+    """Whether the text opens with reasoning in tags."""
+    return content.lstrip().startswith(THINK_OPEN)
+
+
 def is_open_thought(content: str) -> bool:
     """Whether the text stops inside its reasoning."""
-    return content.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in content
+    return begins_with_thought(content) and THINK_CLOSE not in content

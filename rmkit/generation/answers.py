@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Example, Message, Text, as_turns, full_text
+from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Example, Message, Text, as_turns, begins_with_thought, full_text
 from rmkit.data.rendered_chats import sole_question
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.data.tokenize.parsing import opened_thought, stays_in_text
@@ -96,7 +96,7 @@ def written_responses(example: Example) -> list[Text]:
 def _opened_with(opening: str, response: Text) -> Text:
     """A message holds the whole turn, also where a chat that was already rendered has opened its reasoning."""
     first, *later = as_turns(response, "assistant")
-    is_whole = first["content"].lstrip().startswith(THINK_OPEN)
+    is_whole = begins_with_thought(first["content"])
     return response if is_whole else [{**first, "content": opening + first["content"]}, *later]
 
 

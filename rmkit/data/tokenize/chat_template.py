@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import jinja2
 
-from rmkit.data.example import BadRow, Message, ToolCall, as_turns, is_open_thought
+from rmkit.data.example import BadRow, Message, ToolCall, as_turns, begins_with_thought, is_open_thought
 from rmkit.data.tokenize.pieces import (
     MARK,
     THINK_CLOSE,
@@ -165,7 +165,7 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, dialect: Dialect) -> str:
         messages = chat.messages or as_turns("", "user")
-        if chat.continues and messages[-1]["content"].lstrip().startswith(THINK_OPEN):
+        if chat.continues and begins_with_thought(messages[-1]["content"]):
             text = self._render_begun_thought(chat, dialect)
             if text:
                 return text

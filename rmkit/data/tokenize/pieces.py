@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Message, ToolCall
+from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Message, ToolCall, begins_with_thought
 
 Span = tuple[int, int]
 
@@ -83,7 +83,7 @@ def content_piece(turn: int, message: Message) -> Piece:
 
 def split_inline_reasoning(content: str) -> tuple[str, str]:
     """The reasoning and the answer of `<think>...</think>...`. Other text is all answer."""
-    if THINK_CLOSE not in content or not content.lstrip().startswith(THINK_OPEN):
+    if THINK_CLOSE not in content or not begins_with_thought(content):
         return "", content
     reasoning, _, answer = content.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
     return reasoning.strip(), answer.lstrip()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from rmkit.data.example import BadRow, Example, Message, Text, as_turns
+from rmkit.data.example import BadRow, Example, Message, Text, as_turns, begins_with_thought
 from rmkit.data.rendered_chats import as_conversation, rendered_turns, sole_question
 from rmkit.data.tokenize import notes
 from rmkit.data.tokenize.chat_template import QUESTION, REPLY, ChatTemplate
@@ -269,14 +269,14 @@ class Renderer:
         turn = len(chat.messages) - 1
         draft.prompt = Candidate(located.text, _spans(located, range(turn)), [])
         begun = chat.messages[turn]
-        if "reasoning_content" in begun or begun["content"].lstrip().startswith(THINK_OPEN):
+        if "reasoning_content" in begun or begins_with_thought(begun["content"]):
             draft.answer_start, _ = self._format_of(template).span(chat, located, turn)
         else:
             draft.answer_start = min(located.spans_of(turn), default=(len(located.text), 0))[0]
 
     def _drops_begun_thought(self, own: ChatTemplate, chat: Chat, draft: Draft) -> bool:
         """The prompt then has it as a part of the answer's text, and so must the whole turn."""
-        if not draft.begun or not draft.begun["content"].lstrip().startswith(THINK_OPEN):
+        if not draft.begun or not begins_with_thought(draft.begun["content"]):
             return False
         _, located = self._most_faithful(own, chat, replace(draft, notes=set()))
         return Piece(len(draft.example.prompt), REASONING) in located.lost
