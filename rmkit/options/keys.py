@@ -47,7 +47,7 @@ def _urls(values: Mapping[str, Any], key_option: str, offered: Container[str]) -
     names["served_key_variable" if "served_key_variable" in offered else "reward_key_variable"] += ["model", "baseline"]
     given = [values.get(name) for name in names[key_option]]
     specs = [spec for value in given for spec in (value if isinstance(value, list | tuple) else [value])]
-    return list(filter(is_url, specs))
+    return [str(spec) for spec in specs if is_url(spec)]
 
 
 def _hosts(urls: list[str]) -> list[str]:
