@@ -17,10 +17,10 @@ Python keyword. Flags override the file, and the file overrides the defaults. A 
 A flag that takes one value cannot be given two, and a YAML key cannot be given twice. A YAML file may have up to 1 MB,
 50,000 values and 32 levels of nesting.
 
-An option that would have no effect is refused: `--lora-r` with `--no-lora`, `--judge-model` with no judge, or `--top-p`
-at `--temperature 0`. It is only ignored, with a notice, if it comes from a run's `config.yaml`, or from a file whose
-setting a flag has overridden. A suite's `defaults` apply to the checks on which they have an effect. A limit on a run's
-length that is given as a flag replaces any in the file.
+An option that would have no effect is refused: `--lora-r` with `--no-lora`, or `--judge-model` with no judge. It is
+only ignored, with a notice, if the run meets it anyway, as it does `--top-p` at `--temperature 0`, or if it comes from
+a run's `config.yaml`, or from a file whose setting a flag has overridden. A suite's `defaults` apply to the checks on
+which they have an effect. A limit on a run's length that is given as a flag replaces any in the file.
 
 | Environment variable | Meaning |
 |---|---|

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Example, Message, Text, as_turns, begins_with_thought, full_text
+from rmkit.data.example import THINK_CLOSE, THINK_OPEN, Example, Message, Text, begins_with_thought, full_text, words
 from rmkit.data.rendered_chats import sole_question
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.data.tokenize.parsing import opened_thought, stays_in_text
@@ -55,7 +55,7 @@ def read_answer(
     response: Text = full_text([message]) if not example.is_chat else [message]
     if parsed.reasoning:
         message["reasoning_content"] = parsed.reasoning
-    written: Text = [with_text(message, parsed.written)] if example.is_chat else parsed.written
+    written = _whole_turn(example, [with_text(message, parsed.written)]) if example.is_chat else parsed.written
     return Answer(
         sample, parsed.text, response, parsed.reasoning, parsed.reasoning_unclosed, parsed.stray_token, written
     )
@@ -88,16 +88,28 @@ def without_text(message: Message) -> Message:
 
 def written_responses(example: Example) -> list[Text]:
     """The responses as a reward function gets them."""
-    responses = example.written or [as_written(response) for response in example.responses]
+    if example.written:
+        return example.written
+    return [
+        _whole_turn(example, text) if THINK_CLOSE in words(text) else text
+        for text in map(as_written, example.responses)
+    ]
+
+
+def _whole_turn(example: Example, written: Text) -> Text:
+    """Where a message holds a rendered chat that ends in <think>, the answer began with that tag."""
     opening = opened_thought(sole_question(example.prompt) or "") if example.may_be_rendered else ""
-    return [_opened_with(opening, response) for response in responses] if opening else responses
-
-
-def _opened_with(opening: str, response: Text) -> Text:
-    """A message holds the whole turn, also where a chat that was already rendered has opened its reasoning."""
-    first, *later = as_turns(response, "assistant")
-    is_whole = begins_with_thought(first["content"])
-    return response if is_whole else [{**first, "content": opening + first["content"]}, *later]
+    if not opening or isinstance(written, str) or "reasoning_content" in written[0]:
+        return written
+    first, *later = written
+    reasoning, _, answer = without_text(first)["content"].partition(THINK_CLOSE)
+    parsed: Message = {
+        **first,
+        "content": answer.lstrip(),
+        "reasoning_content": reasoning.replace(THINK_OPEN, "", 1).strip(),
+    }
+    text = first["content"]
+    return [with_text(parsed, text if begins_with_thought(text) else opening + text), *later]
 
 
 def as_written(response: Text) -> Text:

@@ -98,6 +98,7 @@ def test_a_message_holds_the_think_tag_that_ends_a_rendered_prompt(name):
     samples = [encoder.tokenizer.encode(text) for text in ("hm\n</think>\n\n4", "never closed")]
     example = answered(encoder, [user(rendered)], samples, False, may_be_rendered=True)
     assert think_format_reward(given_to_a_function(example)) == [1, 0]
+    assert [turn["final_answer"] for (turn,) in given_to_a_function(example)] == ["4", ""]
     stored = replace(example, written=None)  # as `score` reads the output of `sample`
     assert think_format_reward(given_to_a_function(stored))[0] == 1
 
