@@ -9,11 +9,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import httpx
 from huggingface_hub import errors as hub_errors
 from transformers.utils import logging as transformers_logging
 
 from rmkit.errors import InputError
 
+Unreachable = hub_errors.LocalEntryNotFoundError | httpx.TransportError  # huggingface_hub 1 lets the second through
 TRUST_ADVICE = "It runs its own code. Read that code, then pass --trust-remote-code."
 LONGEST_CAUSE = 500
 
@@ -43,7 +45,7 @@ def quietly() -> Iterator[None]:
 
 def _hub_error(error: BaseException | None) -> BaseException | None:
     """The Hub's own error in a chain of causes: transformers wraps it in an OSError."""
-    while error and not isinstance(error, hub_errors.HfHubHTTPError | hub_errors.LocalEntryNotFoundError):
+    while error and not isinstance(error, hub_errors.HfHubHTTPError | Unreachable):
         error = error.__cause__
     return error
 
@@ -52,7 +54,7 @@ def _explain(error: Exception) -> str:
     hub_error = _hub_error(error)
     if isinstance(hub_error, hub_errors.GatedRepoError):
         return "It is gated: accept its terms on huggingface.co, then run `hf auth login`."
-    if isinstance(hub_error, hub_errors.LocalEntryNotFoundError):
+    if isinstance(hub_error, Unreachable):
         return "It is not a local folder, is not cached, and the Hub cannot be reached. Check the name and the network."
     if hub_error:
         return (

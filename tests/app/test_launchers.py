@@ -39,7 +39,7 @@ def test_all_ranks_use_one_default_folder_and_all_stop_at_a_refusal(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
     shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
-    shared["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+    shared["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *sys.path])
     environments = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
     ranks = [subprocess.Popen([sys.executable, "-c", TWO_RANKS], cwd=tmp_path, env=env) for env in environments]
     try:
@@ -51,6 +51,7 @@ def test_all_ranks_use_one_default_folder_and_all_stop_at_a_refusal(tmp_path):
     assert {path.name for path in folder.glob("*-?")} == {"folder-0", "folder-1", "refused-0", "refused-1"}
 
 
+@pytest.mark.skipif(not hasattr(torchrun.LaunchConfig, "shutdown_timeout"), reason="this torchrun has no such setting")
 def test_torchrun_gives_its_workers_the_time_that_the_slurm_script_asks_for(tmp_path, monkeypatch):
     stand_ins = {"scontrol": "echo 127.0.0.1", "srun": 'printf "%s\\n" "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT" "$@"'}
     for name, body in stand_ins.items():

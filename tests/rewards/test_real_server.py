@@ -5,6 +5,7 @@ import time
 
 import pytest
 import transformers
+from transformers.cli.serving.chat_completion import UNUSED_CHAT_COMPLETION_FIELDS
 
 from rmkit.rewards import endpoint
 from rmkit.rewards.question import question
@@ -33,6 +34,7 @@ def served(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif("max_completion_tokens" in UNUSED_CHAT_COMPLETION_FIELDS, reason="this server ignores the limit")
 def test_a_real_server_gets_both_orders_and_follows_the_sampling_options(run, world, served, tmp_path, monkeypatch):
     monkeypatch.setenv("RMKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)

@@ -109,6 +109,7 @@ def test_a_gamed_policy_never_wins_and_other_rewards_do_not_compare(tmp_path):
 @pytest.mark.slow
 def test_the_page_tells_runs_of_one_name_apart(reward_run, tmp_path):
     runs = [reward_run("first/rm", range(30)), reward_run("second/rm", []), stored_run(tmp_path / "look", "inspect")]
+    runs[1].report.touch()  # only a page that exists is linked
     drawn = rmkit.report(*runs, out=tmp_path / "page.html")
     assert drawn.comparison.verdict.startswith("second/rm is better")
     assert "1. second/rm" in drawn._repr_html_()
