@@ -16,6 +16,7 @@ from rmkit.app.inputs import note_data, source
 from rmkit.app.picked_answers import recognised_picks
 from rmkit.data.example import Example, digest
 from rmkit.data.reader import Data, Need, Tally
+from rmkit.data.seen_prompts import TRAINING_PROMPTS
 from rmkit.data.sources.containers import local_files
 from rmkit.errors import InputError
 from rmkit.models.pretrained import Pretrained
@@ -40,7 +41,6 @@ from rmkit.rewards.reward_file import RewardFile, is_function_spec
 from rmkit.rewards.settings import is_url
 
 MARKS = "marks"  # in a model's record: what it is known by after its weights were merged or its head was rescaled
-TRAINING_PROMPTS = "rmkit_training_prompts.npy"
 TRAINED_WITH = "trained_with_rmkit"  # in tokenizer_config.json, which stock libraries carry along when they save
 PICKED_FILES = (*DATA_OUTPUTS["sample"], "examples.jsonl", "examples.csv")
 STORED_CALLABLE = re.compile(r"(<lambda>)|<(?:function |bound method )?(?:[\w.<>]*\.)?(\w+)(?:>| at| of| object)")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rmkit.app.lineage import TRAINING_PROMPTS, earlier_config, earlier_run, stored_list, unrecorded_ancestors
+from rmkit.app.lineage import earlier_config, earlier_run, stored_list, unrecorded_ancestors
 from rmkit.data.example import Example
 from rmkit.data.reader import Source
-from rmkit.data.seen_prompts import Hashes, prompt_hashes
+from rmkit.data.seen_prompts import TRAINING_PROMPTS, Hashes, prompt_hashes
 from rmkit.errors import InputError
 from rmkit.models.pretrained import Pretrained
 from rmkit.results.lineage import LINEAGE

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rmkit.app.independence import warn_of_flaws
 from rmkit.app.inputs import note_data, source
 from rmkit.app.label_data import audit_command
-from rmkit.app.lineage import MARKS, TRAINING_PROMPTS, as_reward, data_lineage, model_lineage, named_in
+from rmkit.app.lineage import MARKS, as_reward, data_lineage, model_lineage, named_in
 from rmkit.app.publishing import ModelFiles, save_model
 from rmkit.app.rendering import check_corpus, check_reward_prompts, resumed_encoder
 from rmkit.app.resume_point import Provenance, ResumePoint
@@ -25,7 +25,7 @@ from rmkit.app.witnesses import WITNESSES, Witnesses
 from rmkit.console import is_main_process, log
 from rmkit.data.example import digest
 from rmkit.data.reader import Need
-from rmkit.data.seen_prompts import Hashes, prompt_hashes, with_prompts
+from rmkit.data.seen_prompts import TRAINING_PROMPTS, Hashes, prompt_hashes, with_prompts
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.data.tokenize.rendering import added_ends
@@ -47,7 +47,7 @@ from rmkit.results.result import Result
 from rmkit.rewards.base import Reward
 from rmkit.rewards.identity import RewardIdentity
 from rmkit.rewards.loading import check_same_vocabulary
-from rmkit.rewards.model import TRAINING_HASHES
+from rmkit.rewards.model import TRAINING_HASHES, stored_training_hashes
 from rmkit.runtime import Model
 from rmkit.training.checkpoints import CheckpointWriter, WriteModel
 from rmkit.training.history import History
@@ -86,7 +86,8 @@ class TrainingRun:
     train: Corpus
     held_out: Corpus
     held_out_lineage: Lineage
-    trained_prompts: Hashes  # in this run, and for a policy also in those that made its starting point
+    trained_prompts: Hashes  # of a policy: in this run, or in those that made its starting point
+    training_hashes: Hashes  # the same for a reward model, with its examples
     encoder: Encoder
     model: Model
 
@@ -246,15 +247,16 @@ class TrainingRun:
             shard=self._shard,
             checkpointing=options.gradient_checkpointing,
         )
-        self.trained_prompts = prompt_hashes((example for example, _ in self.train), earlier_turns=is_sft)
+        prompts = prompt_hashes((example for example, _ in self.train), earlier_turns=is_sft)
         if scorer:
             # All checkpoints of a run are one reward, and so is the run made again with other settings.
             self.note_in_record(MARKS, [digest([self._provenance.identity, options.seed])])
-            hashes = with_prompts(self.train.hashes, self.trained_prompts)
-            self.describe_model(arrays={TRAINING_HASHES: hashes}, scorer=True)
+            inherited = stored_training_hashes(self.pretrained)
+            self.training_hashes = np.concatenate([with_prompts(self.train.hashes, prompts), inherited])
+            self.describe_model(arrays={TRAINING_HASHES: self.training_hashes}, scorer=True)
         else:
             ancestors = [model for model in (self.pretrained, self.reference) if model]
-            self.trained_prompts = np.unique(np.concatenate([self.trained_prompts, *map(trained_prompts, ancestors)]))
+            self.trained_prompts = np.unique(np.concatenate([prompts, *map(trained_prompts, ancestors)]))
             taught = None if by_embedding_only else self.encoder.end_token(self.train[0][0])
             self.describe_model(
                 stops=[token for token in dict.fromkeys([taught, *self.model.stops()]) if token is not None],
@@ -353,9 +355,9 @@ class TrainingRun:
             )
         return loop.history
 
-    def save(self, *, stops: Sequence[int] = (), arrays: Arrays | None = None, **notes: Any) -> None:
+    def save(self, *, stops: Sequence[int] = (), **notes: Any) -> None:
         """Save the model, and check that a fresh load reproduces its outputs. The arguments are `describe_model`'s."""
-        self.describe_model(stops=stops, arrays=arrays, **notes)
+        self.describe_model(stops=stops, **notes)
         if self.run.decision == DO_NOT_SHIP:
             self.note_in_record("decision", DO_NOT_SHIP)
         description = self._description

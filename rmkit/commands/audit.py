@@ -33,7 +33,7 @@ from rmkit.results.findings.audit import CLEAN_DATA_DIFFERS
 from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import LINEAGE_COLUMN, Lineage
 from rmkit.results.result import Result, SelfCheck
-from rmkit.rewards.model import TRAINING_HASHES
+from rmkit.rewards.model import stored_training_hashes
 from rmkit.training.cross_validation import out_of_fold_scores
 
 CLEAN = "clean.jsonl"
@@ -47,8 +47,7 @@ def _check_independent(pretrained: Pretrained, corpus: Corpus) -> None:
         raise InputError(
             f"{corpus.tally.source} has a single prompt, and folds are split by prompt. Add other prompts."
         )
-    file = pretrained.file(TRAINING_HASHES) if pretrained.record else None
-    seen = int(np.isin(prompts, np.load(file, allow_pickle=False)[:, 0]).sum()) if file else 0
+    seen = int(np.isin(prompts, stored_training_hashes(pretrained)[:, 0]).sum())
     if seen:
         raise InputError(
             f"{pretrained.path} was trained on the prompts of {seen} of these rows, so it would side with their "

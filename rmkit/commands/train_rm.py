@@ -13,7 +13,6 @@ from rmkit.app.reward_objectives import HeldOut, objective_of, ranked
 from rmkit.app.reward_origin import HARDENED_AGAINST, for_record, origin_of_trained
 from rmkit.app.training_run import TrainingRun, training_run
 from rmkit.data.example import Example
-from rmkit.data.seen_prompts import with_prompts
 from rmkit.errors import InputError
 from rmkit.evaluation.reward.origin import Origin
 from rmkit.evaluation.reward.probes import Probes
@@ -24,7 +23,7 @@ from rmkit.models.saving import separate_padding
 from rmkit.options.reward_training import TrainRmOptions
 from rmkit.results.folder import RunFolder
 from rmkit.rewards.attributes import model_reward
-from rmkit.rewards.model import TRAINING_HASHES, ModelReward
+from rmkit.rewards.model import ModelReward
 from rmkit.training.hardening.edits import TRAINED_PROBES
 from rmkit.training.hardening.task import HardenedTask
 from rmkit.training.tasks.reward import required_margins
@@ -94,9 +93,9 @@ def main(options: TrainRmOptions, run: RunFolder) -> None:
             job.fit_offline(task, options)
 
         reward = model_reward(model, options.weights_by_attribute)
-        reward.hashes = np.concatenate([with_prompts(job.train.hashes, job.trained_prompts), reward.training_hashes()])
+        reward.hashes = job.training_hashes
         hardened_against = TRAINED_PROBES if options.harden else job.pretrained.record.get(HARDENED_AGAINST, [])
         origin = origin_of_trained(options, run, hardened_against)
         notes = _evaluate(job, options, reward, held_out, origin) | for_record(origin)
-        job.save(scorer=True, arrays={TRAINING_HASHES: reward.hashes}, **notes)
+        job.save(**notes)
         job.finish()

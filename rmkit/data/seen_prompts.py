@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rmkit.data.example import Example, as_turns, digest, words
 
 Hashes = NDArray[np.uint64]
+TRAINING_PROMPTS = "rmkit_training_prompts.npy"  # beside a policy's weights
 EXACT, LOOSE, QUESTION = range(3)  # the columns of `_hashes`
 
 

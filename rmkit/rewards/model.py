@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rmkit.data.example import Example
+from rmkit.data.seen_prompts import TRAINING_PROMPTS, Hashes, with_prompts
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.data.tree import Tree
 from rmkit.engine.base import Engine
 from rmkit.errors import RunError
+from rmkit.models.pretrained import Pretrained
 from rmkit.rewards.base import PendingScores, Reward, SampledIds, Scores, TrainingProgress
 from rmkit.rewards.long_texts import Abridger
 from rmkit.rewards.rendered import RenderedExample, RenderedReader
@@ -25,6 +26,12 @@ from rmkit.runtime import Model
 
 TRAINING_HASHES = "rmkit_training_hashes.npy"
 FIRST_CHUNK = 48
+
+
+def stored_training_hashes(model: Pretrained) -> Hashes:
+    """[rows, 2]: the prompts and examples that a reward model's record says it was trained on."""
+    file = model.file(TRAINING_HASHES) if model.record else None
+    return np.load(file, allow_pickle=False) if file else np.zeros((0, 2), np.uint64)
 
 
 class _Deduplicated(NamedTuple):
@@ -47,7 +54,7 @@ class _TreeReward(Reward):
         self.model = model
         self.name = model.pretrained.path
         self.runs_ahead = model.engine.hardware.is_gpu
-        self.hashes: NDArray[np.uint64] | None = None
+        self.hashes: Hashes | None = None
 
     @abstractmethod
     def _score(self, trees: list[Tree]) -> Tensor:
@@ -61,13 +68,9 @@ class _TreeReward(Reward):
     def notes(self) -> Counter[str]:
         return self.model.encoder.notes
 
-    def training_hashes(self) -> NDArray[np.uint64]:
-        if self.hashes is None and self.model.pretrained.record:
-            file = self.model.pretrained.file(TRAINING_HASHES)
-            if file:
-                self.hashes = np.load(file, allow_pickle=False)
+    def training_hashes(self) -> Hashes:
         if self.hashes is None:
-            return super().training_hashes()
+            self.hashes = stored_training_hashes(self.model.pretrained)
         return self.hashes
 
     def __call__(
@@ -150,6 +153,12 @@ class ImplicitReward(_TreeReward):
         super().__init__(policy)
         self._reference = reference
         self._beta = beta
+
+    def training_hashes(self) -> Hashes:
+        policy = self.model.pretrained
+        file = policy.file(TRAINING_PROMPTS) if TRAINING_PROMPTS in policy.record.get("files", ()) else None
+        rows = super().training_hashes()
+        return with_prompts(rows, np.load(file, allow_pickle=False)) if file else rows
 
     def _score(self, trees: list[Tree]) -> Tensor:
         with self._reference.forward("reference"):

@@ -179,6 +179,7 @@ def test_pairs_that_a_reward_picked_do_not_certify_dpo(run, round_one):
     assert (picked.decision, run("dpo", **settings, eval_data=labelled).decision) == ("unproven", "ship")
     assert "picked by rewards.py:red" in picked.summary["verdict"]
 
+    assert run("eval_rm", model=picked, data=pairs[:4], probe_samples=0).metrics["prompt_overlap"] == 1
     seen_by_start = [row | {"prompt": f"say {number}"} for number, row in enumerate(labelled)]
     assert run("dpo", **settings, eval_data=seen_by_start).decision == "unproven"
 

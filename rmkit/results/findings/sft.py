@@ -120,7 +120,7 @@ FEW_SAMPLES = declare(
     "few-samples",
     "warning",
     threshold="Enough answers stop, but the 95% interval of that share reaches 20 points below --min-eos-rate; or it "
-    "reaches below --min-eos-rate at all, and --max-prompts left rows out.",
+    "reaches below --min-eos-rate at all, and --max-prompts left rows out and fewer than 200 in.",
     meaning="A model that too often fails to stop could have passed on so few prompts, by luck.",
     fix="Run `rmkit check-sft` on more prompts, and raise --max-prompts if it leaves some out.",
     effect="unproven",
