@@ -54,7 +54,8 @@ def recognised_picks(examples: Iterable[Example]) -> Iterator[Lineage]:
         files = sorted(cache_folder(KIND).glob("*.npz"))
     if not files:
         return
-    rows = np.fromiter((_hashes(one, one.responses[0]) for one in examples if one.responses), HASH_PAIR)
+    pairs = (_hashes(example, example.responses[0]) for example in examples if example.responses)
+    rows = np.fromiter(pairs, HASH_PAIR).astype(np.uint64, copy=False)
     prompts, answers = np.unique(rows[:, 0]), np.unique(rows[:, 1])
     for file in files:
         try:

@@ -56,8 +56,8 @@ def _with_earlier_turns(example: Example) -> Iterator[Example]:
 
 def seen_among(examples: Sequence[Example], trained: Hashes) -> frozenset[str]:
     """The `prompt_key` of each example whose prompt is among the `trained` ones."""
-    is_seen = np.isin(_hashes(examples), trained).any(axis=1)
-    return frozenset(example.prompt_key for example, seen in zip(examples, is_seen, strict=True) if seen)
+    matches = np.isin(_hashes(examples), trained).sum(axis=1)
+    return frozenset(example.prompt_key for example, count in zip(examples, matches, strict=True) if count)
 
 
 def with_prompts(rows: Hashes, prompts: Hashes) -> Hashes:
