@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import rmkit
+from rmkit.options.reward_training import TrainRmOptions
 from rmkit.results.record import FORMAT
 from tests import tiny
 
@@ -59,6 +60,24 @@ def test_the_model_gives_its_scores_and_the_config_repeats_the_run(old, run, num
         assert (now["example_id"], now["seen_pair"]) == (before["example_id"], True)
         assert now["chosen_score"] == pytest.approx(before["chosen_score"], abs=1e-6)
     assert stored.metrics.keys() <= again.metrics.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", FORMATS)
+def test_a_reward_run_repeats_unless_it_had_a_length_penalty(old, run, number):
+    old(number)
+    config = Path("train-rm/config.yaml")
+    inputs = {"model": "base", "data": "pairs.jsonl", "eval_data": "pairs.jsonl"}
+    stored = rmkit.Run.open("train-rm")
+    again = run("train_rm", config=config, **inputs)
+    assert [row["learning_rate"] for row in again.steps()] == [row["learning_rate"] for row in stored.steps()]
+    assert TrainRmOptions.layered({"out": "train-rm", "resume": True}).max_steps == stored.config["max_steps"]
+
+    config.write_text(config.read_text().replace("length_decorrelation: 0.0", "length_decorrelation: 3.0"))
+    assert rmkit.report("train-rm").config["length_decorrelation"] == 3
+    for options in ({"config": config}, {"out": "train-rm", "resume": True}):
+        with pytest.raises(rmkit.InputError, match=r"`length_decorrelation` is 3.*Delete it"):
+            run("train_rm", **options, **inputs)
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ from pydantic.fields import FieldInfo
 
 from rmkit.errors import InputError, brief, clipped, nearest
 from rmkit.options.effects import without_effect
-from rmkit.options.keys import check_keys, overridden, without_old_defaults
+from rmkit.options.keys import check_keys, overridden
+from rmkit.options.migrate import without_old_defaults, without_removed
 from rmkit.options.paths import OBJECT_OPTIONS, anchored_option, follow_move, lived_in_memory
 from rmkit.options.yaml_files import read_yaml as read_yaml
 
@@ -124,7 +125,7 @@ class _Layer:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> _Layer:
-        return cls(dict(values), values.keys() >= ALWAYS_STORED)
+        return cls(without_removed(values), values.keys() >= ALWAYS_STORED)
 
 
 def _read_config(path: Any) -> _Layer:

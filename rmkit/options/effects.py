@@ -147,7 +147,7 @@ NEEDS: dict[str, list[Need]] = {
     "TrainRmOptions": [
         Need("slice_by cluster_by probe waive_probe", _holds_out, NOT_HELD_OUT),
         Need(
-            "margin center_rewards_coefficient length_decorrelation keep_ties",
+            "margin center_rewards_coefficient keep_ties",
             lambda loss_type, attributes: loss_type == "bradley_terry" and not attributes,
             "on ratings, thumbs or attributes: it applies to pairs",
         ),

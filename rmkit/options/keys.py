@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Container, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 _NAME = r"[A-Z_][A-Z0-9_]*"
 VARIABLE_NAME = rf"^{_NAME}$"
 FOR_ONE_HOST = rf"[^\s,=/]+={_NAME}"
 SEVERAL_HOSTS = " For several servers, write HOST=VARIABLE,HOST=VARIABLE."
-# What config.yaml holds for options that were not given, in the runs of stored formats 1 and 2.
-OLD_DEFAULTS = {
-    "judge_key_variable": "OPENAI_API_KEY",
-    "reward_key_variable": "RMKIT_API_KEY",
-    "served_key_variable": "SERVED_API_KEY",
-    "generator_key_variable": "VLLM_API_KEY",
-}
+KEY_OPTIONS = ("judge_key_variable", "reward_key_variable", "served_key_variable", "generator_key_variable")
 
 
 def is_url(spec: object) -> bool:
@@ -56,7 +47,7 @@ def _hosts(urls: list[str]) -> list[str]:
 
 def check_keys(values: Mapping[str, Any]) -> None:
     """Raise ValueError, without showing the secret, if one would be stored or would go to another's server."""
-    for name in filter(values.__contains__, OLD_DEFAULTS):
+    for name in filter(values.__contains__, KEY_OPTIONS):
         flag = "--" + name.replace("_", "-")
         option = values[name]
         if option and not re.fullmatch(rf"{_NAME}|{FOR_ONE_HOST}(,{FOR_ONE_HOST})*", option):
@@ -78,18 +69,9 @@ def check_keys(values: Mapping[str, Any]) -> None:
 def overridden(earlier: Mapping[str, Any], later: Mapping[str, Any], offered: Container[str]) -> dict[str, Any]:
     """Two layers of options as one. A key that was named beside a URL does not follow an override to another host."""
     values = {**earlier, **later}
-    for name in OLD_DEFAULTS.keys() - later.keys():
+    for name in KEY_OPTIONS - later.keys():
         variable = earlier.get(name)
         meant, now = (_hosts(_urls(layer, name, offered)) for layer in (earlier, values))
         if isinstance(variable, str) and re.match(VARIABLE_NAME, variable) and len(meant) == 1 and set(now) - {*meant}:
             values[name] = f"{meant[0]}={variable}"
     return values
-
-
-def without_old_defaults(values: dict[str, Any], config: Path) -> dict[str, Any]:
-    """A run's options, less the key variables that formats 1 and 2 stored although nobody had named them."""
-    is_old = all(values.get(name, "") is not None for name in OLD_DEFAULTS)  # all that a copy of the file shows
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        if config.name == "config.yaml":
-            is_old = json.loads(config.with_name("summary.json").read_bytes())["format"] < 3
-    return {name: value for name, value in values.items() if not (is_old and (name, value) in OLD_DEFAULTS.items())}

@@ -34,9 +34,6 @@ class TrainRmOptions(Labels, RewardChecks, Offline):
     )
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5, description="The probability that a label is wrong.")
     keep_ties: bool = Field(default=False, description="Also train on tied pairs, with a soft label of 0.5.")
-    length_decorrelation: float = Field(
-        default=0.0, ge=0, description="Weight of a penalty on the squared correlation of reward and length in a step."
-    )
     harden: bool = Field(
         default=False,
         description="Also train the model to score padded, repeated, cut-off and irrelevant answers below the "

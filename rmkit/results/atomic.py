@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import tempfile
 import time
@@ -13,11 +12,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 DRAFT_PREFIX = ".rmkit-draft-"
-# What rmkit 0.1 called its drafts.
-OLDER_DRAFT = re.compile(
-    r"\.partial-model|\.(partial|old)-step-\d{8}|\.partial-\d{4}-\d\d-\d\d_\d{6}(_\d{3})?"
-    r"|\.(config\.yaml|(metrics|examples|history)\.csv|examples\.jsonl|(report|index)\.html|summary\.(json|md))\.partial"
-)
 
 
 def sync(*paths: Path) -> None:
@@ -61,9 +55,7 @@ def clear_drafts(folder: Path, *, older_than_seconds: float = 0) -> None:
 
     Without the folder's lock, pass an age that no live draft reaches.
     """
-    for path in folder.glob(".*"):
-        if not (path.name.startswith(DRAFT_PREFIX) or OLDER_DRAFT.fullmatch(path.name)):
-            continue
+    for path in folder.glob(f"{DRAFT_PREFIX}*"):
         with suppress(OSError):  # another process may have cleared it first
             if older_than_seconds and time.time() - path.stat().st_mtime < older_than_seconds:
                 continue

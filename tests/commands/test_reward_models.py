@@ -121,8 +121,6 @@ def test_ranked_lists_ties_margins_and_ratings_by_hand(run, world, tmp_path):
     ranked = run("train_rm", **options, keep_ties=True, label_smoothing=0.1, margin="scores", margin_scale=0.5)
     first = (logistic(a - b - 1, 0.9) + logistic(a - c - 1, 0.9) + logistic(b - c, 0.5)) / 3
     assert ranked.steps()[0]["loss"] == pytest.approx((first + logistic(yes - no - 2, 0.9)) / 2, rel=1e-5)
-    penalised, plain = (run("train_rm", **options, length_decorrelation=weight).steps()[0] for weight in (2, 0))
-    assert penalised["loss"] - plain["loss"] == pytest.approx(2 * plain["length_correlation"] ** 2, abs=1e-5)
     fitted = run("train_rm", **options, loss_type="regression", eval_data=options["data"], probe_samples=0)
     wanted = (((a - 3) ** 2 + (b - 1) ** 2 + (c - 1) ** 2) / 3 + ((yes - 4) ** 2 + no**2) / 2) / 2
     assert fitted.steps()[0]["loss"] == pytest.approx(wanted, rel=1e-5)

@@ -264,8 +264,7 @@ def test_an_overwrite_that_is_killed_at_any_change_to_the_disk_keeps_a_model_and
 
 def test_drafts_that_a_kill_left_are_cleared():
     train()
-    drafts = [f"{DRAFT_PREFIX}x/model/weights", ".partial-model/weights", "checkpoints/.partial-step-00000002/a"]
-    drafts = [write(f"run/{name}") for name in (*drafts, ".examples.jsonl.partial")]
+    drafts = [write(f"run/{DRAFT_PREFIX}x/model/weights"), write(f"run/checkpoints/{DRAFT_PREFIX}x/step-00000002/a")]
     train(resume=True)
     assert not any(draft.exists() for draft in drafts)
 

@@ -38,7 +38,7 @@ def test_two_processes_give_the_updates_and_metrics_of_one(run, world, tmp_path)
     groups = base | {"reward_model": world.rm, "max_new_tokens": 3, "preflight": False}
     groups |= {"num_generations": 3, "num_iterations": 2, "max_steps": 6}
     cases = [
-        ("train_rm", base | {"length_decorrelation": 0.3, "probe_samples": 3, "harden": True}),
+        ("train_rm", base | {"probe_samples": 3, "harden": True}),
         ("train_sft", base | {"max_new_tokens": 4, "min_eos_rate": 0, "eval_steps": 2}),
         ("dpo", base | {"loss_type": "aot", "precompute_ref_log_probs": True}),
         ("online_dpo", base | {"reward_model": world.rm, "max_new_tokens": 5, "preflight": False}),

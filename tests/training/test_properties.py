@@ -21,7 +21,7 @@ QUICK = {"max_steps": 3, "batch_size": 6, "learning_rate": 1e-3, "eval_share": 0
 
 def settings(command, world):
     extra = {
-        "train_rm": {"length_decorrelation": 0.5},
+        "train_rm": {"center_rewards_coefficient": 0.5},
         "train_sft": {"neftune_noise_alpha": 5},
         "dpo": {},
         "online_dpo": {"reward_model": world.rm, "max_new_tokens": 8, "preflight": False},

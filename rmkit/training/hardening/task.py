@@ -54,7 +54,6 @@ class HardenedTask(EvaluatedTask):
         super().__init__(task.model)
         self.task = task
         self.goal = task.goal
-        self.coupled = task.coupled
         self.seed = task.options.seed
         self._full_weight = WEIGHT * task.options.harden_strength
         self._ramp_steps = RAMP_SHARE * Plan.of(len(train), task.options).steps

@@ -25,7 +25,7 @@ from rmkit.training.listeners import Goal
 from rmkit.training.losses import soft_logistic
 from rmkit.training.tasks.base import Batch, EvaluatedTask, Item, Outputs, Row
 
-VARIANCE_FLOOR = 1e-4  # keeps the correlation's gradient finite when all scores, or all lengths, are equal
+VARIANCE_FLOOR = 1e-4  # keeps the correlation finite when all scores, or all lengths, are equal
 
 
 def required_margins(example: Example, option: str | None) -> NDArray[np.float64]:
@@ -101,10 +101,6 @@ class BradleyTerryTask(RewardTask):
 
     goal = Goal("accuracy")
 
-    def __init__(self, model: Model, options: TrainRmOptions, held_out: Sequence[Example], world: World) -> None:
-        super().__init__(model, options, held_out, world)
-        self.coupled = bool(options.length_decorrelation)
-
     def constants(self, example: Example, tree: Tree) -> dict[str, ArrayLike]:
         is_better = np.less.outer(example.ranks, example.ranks)  # [responses, responses]
         is_counted = is_better
@@ -127,10 +123,7 @@ class BradleyTerryTask(RewardTask):
         second = outputs["scores"][:, None, :]
         preference = soft_logistic(first - second - outputs["margins"], outputs["targets"])
         centering = self.options.center_rewards_coefficient * (first + second) ** 2
-        losses = ((preference + centering) * outputs["pair_weights"]).sum(dim=(1, 2))
-        if self.options.length_decorrelation:
-            losses = losses + self.options.length_decorrelation * _length_correlation(outputs) ** 2
-        return losses
+        return ((preference + centering) * outputs["pair_weights"]).sum(dim=(1, 2))
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         gaps = outputs["scores"][:, :, None] - outputs["scores"][:, None, :]
