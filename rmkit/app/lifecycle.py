@@ -13,7 +13,7 @@ from rmkit.errors import InputError
 from rmkit.options.base import Output
 from rmkit.reporting.outcome import first_line
 from rmkit.reporting.page import write_report
-from rmkit.results.decision import DO_NOT_SHIP, LABELS, SHIP, UNPROVEN, stored_decision
+from rmkit.results.decision import DO_NOT_SHIP, LABELS, SHIP, UNPROVEN
 from rmkit.results.findings.run import RUN_BROKE
 from rmkit.results.folder import AlreadyFinished, RunFolder
 from rmkit.results.record import Run
@@ -34,7 +34,7 @@ def announce(run: Run) -> Run:
         log.info(f"{finding.severity} [{finding.code}] {finding.message}", extra={"style": style})
         log.info(f"  Fix: {finding.fix}")
     verdict = first_line(run)
-    decision = stored_decision(run.summary)
+    decision = run.decision
     if decision is None or run.status == "broken":
         log.info(verdict, extra={"style": STATUS_STYLES[run.status]})
         return run

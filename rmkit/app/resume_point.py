@@ -23,13 +23,13 @@ from rmkit.training.checkpoints import StoredCheckpoint, stored_checkpoints
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a run started from. Every checkpoint holds it; the first release wrote only `identity`."""
+    """What a run started from. Every checkpoint holds it."""
 
     identity: Mapping[str, str | None] = field(default_factory=dict)  # a hash of each input, by its name in messages
     rewards: Mapping[str, RewardIdentity] = field(default_factory=dict)  # by role
     reward_changes: tuple[str, ...] = ()  # a sentence for each change that the user allowed
     trains_added_tokens: bool = True
-    examples: str = ""  # a hash of the examples as they were read and split, from format 3 on
+    examples: str = ""  # a hash of the examples as they were read and split; empty if unknown
 
     def as_json(self) -> dict[str, Any]:
         """Its keys of a checkpoint's state.json."""
@@ -47,10 +47,10 @@ class Provenance:
         """The inverse of `as_json`."""
         return cls(
             identity=state["identity"],
-            rewards={role: RewardIdentity(*stored) for role, stored in state.get("rewards", {}).items()},
-            reward_changes=tuple(state.get("reward_changes", ())),
-            trains_added_tokens=state.get("trains_added_tokens", False),
-            examples=state.get("examples", ""),
+            rewards={role: RewardIdentity(*stored) for role, stored in state["rewards"].items()},
+            reward_changes=tuple(state["reward_changes"]),
+            trains_added_tokens=state["trains_added_tokens"],
+            examples=state["examples"],
         )
 
 

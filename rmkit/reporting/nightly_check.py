@@ -15,7 +15,7 @@ from rmkit.errors import InputError
 from rmkit.reporting.cards import Record, RowKind, Side
 from rmkit.reporting.html import absolute
 from rmkit.reporting.sections.base import RunData, Section
-from rmkit.results.gated import with_gate
+from rmkit.results.gated import BEFORE_GATE, with_gate
 from rmkit.results.history import GATED, NIGHT_NAME, CheckEntry, Comparison, Night, keyed_rows
 from rmkit.results.record import Run
 
@@ -66,8 +66,8 @@ class NightlyCheck:
         return self.night.checks[self.name]
 
     def gated(self, run: Run) -> Run:
-        """The run with the gate's findings. The first release stored those only in the night's summary."""
-        if self.entry.decision or self.entry.status == "broken":
+        """The run with the gate's findings, which come from the night's summary if its own lacks them."""
+        if BEFORE_GATE in run.summary or self.entry.status == "broken":
             return run
         return Run(run.path, with_gate(run.summary, self.night.gate_findings(self.name)))
 
@@ -110,7 +110,7 @@ class NightlyCheck:
             "earlier_pages": {test.night: self._page_on(test.night) for test in self.entry.comparisons},
             "flipped_rows": flipped[:MAX_SHOWN_FLIPS],
             "held": len(held),
-            "held_by_subset": subsets.most_common(MAX_NAMED_SUBSETS),  # the first release stored no table of subsets
+            "held_by_subset": subsets.most_common(MAX_NAMED_SUBSETS),  # for a night without a table of subsets
             "has_earlier": any(flip.earlier for flip in self.flips.values()),
         }
         return Section("nightly_check.html", content, "Regression" if self.regressed else "Against earlier nights")

@@ -66,13 +66,6 @@ class Cell:
         return "!" if self.entry.status == "broken" else SYMBOLS[self.decision]
 
     @property
-    def verdict(self) -> str:
-        """The first release kept a check's own verdict even when the gate failed it."""
-        if self.entry.decision is None and self.entry.problems:
-            return " ".join(self.entry.problems)
-        return self.entry.verdict
-
-    @property
     def headline(self) -> Headline | None:
         """Its first headline number."""
         return next(iter(headlines_of(self.entry.command, self.entry.metrics)), None)

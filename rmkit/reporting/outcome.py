@@ -11,11 +11,10 @@ from rmkit.results.decision import (
     SHIP,
     UNPROVEN,
     Decision,
-    stored_decision,
-    stored_verdict,
     worst_first,
 )
 from rmkit.results.findings import Finding
+from rmkit.results.migrate import upgraded_verdict
 from rmkit.results.record import Run
 
 TONES: dict[Decision, str] = {SHIP: "good", UNPROVEN: "warning", DO_NOT_SHIP: "bad"}
@@ -42,9 +41,8 @@ def badge(run: Run) -> Badge:
         return Badge("Unfinished", "warning")
     if status == "broken":
         return Badge("Broken", "bad")
-    decision = stored_decision(run.summary)
-    if decision:
-        return Badge.of(decision)
+    if run.decision:
+        return Badge.of(run.decision)
     if status == "failed":
         return Badge("Failed", "bad")
     if any(finding.severity == "warning" for finding in run.findings):
@@ -54,7 +52,7 @@ def badge(run: Run) -> Badge:
 
 def first_line(run: Run) -> str:
     """The verdict, which short of `ship` opens with the decision and its reason."""
-    return stored_verdict(run.summary)
+    return upgraded_verdict(run.summary)
 
 
 def effect_badge(finding: Finding) -> Badge | None:

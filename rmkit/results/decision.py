@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, Literal
 
-from rmkit.results.findings import REGISTRY, Finding
+from rmkit.results.findings import Finding
 from rmkit.results.findings.registry import Effect
 
 Decision = Literal["ship", "unproven", "do-not-ship"]
@@ -24,7 +24,6 @@ JUDGING_COMMANDS = (
 
 SEVERITIES = ("error", "warning", "info")
 
-_FORMAT_WITH_REASONS = 3
 _SHORTEST_LEAD = 30  # characters. Without a decision in front, a shorter sentence says too little alone
 _LONGEST_LEAD = 200
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s")
@@ -86,7 +85,7 @@ def agreeing_verdict(
     if not verdict or decision is None or decision == SHIP or verdict.startswith(LABELS[decision]):
         return verdict
     opening = _LABEL.match(verdict) or _PRAISE.match(verdict)
-    reasons = _reasons(decision, findings)
+    reasons = reasons_for(decision, findings)
     if decision == UNPROVEN and not (written_for or opening or reasons):
         return verdict  # it claims nothing, as in "Trained for 10 steps."
 
@@ -99,7 +98,8 @@ def agreeing_verdict(
     return " ".join(filter(None, [f"{LABELS[decision]}.", reasons[0], before.strip(), after.strip()]))
 
 
-def _reasons(decision: Decision | None, findings: Iterable[Finding]) -> list[str]:
+def reasons_for(decision: Decision | None, findings: Iterable[Finding]) -> list[str]:
+    """The messages of the findings that lead to `decision`, the worst first."""
     return [finding.message for finding in worst_first(findings) if decision and effect_of(finding) == decision]
 
 
@@ -109,7 +109,7 @@ def split_verdict(verdict: str, messages: Iterable[str] = ()) -> tuple[str, str]
     That is the decision and the first sentence. If the verdict opens with one of the findings' `messages`, and that is
     short, it is the whole message: its first sentence may only set the scene.
     """
-    body = _without_label(verdict)
+    body = without_label(verdict)
     start = len(verdict) - len(body)
     whole = [len(message) for message in messages if body.startswith(message) and len(message) <= _LONGEST_LEAD]
     end = _SENTENCE_END.search(verdict, start + max(whole, default=0) if start else _SHORTEST_LEAD)
@@ -120,62 +120,18 @@ def split_verdict(verdict: str, messages: Iterable[str] = ()) -> tuple[str, str]
 
 def reason_in(verdict: str, messages: Iterable[str] = ()) -> str:
     """What stands in bold, without the decision."""
-    return _without_label(split_verdict(verdict, messages)[0])
+    return without_label(split_verdict(verdict, messages)[0])
 
 
-def _without_label(verdict: str) -> str:
+def without_label(verdict: str) -> str:
+    """The verdict without the decision in front."""
     label = _LABEL.match(verdict)
     return verdict[label.end() :] if label else verdict
 
 
-def stored_verdict(summary: Mapping[str, Any]) -> str:
-    """The first line of a summary.json. One of an earlier format is made to open with its decision and the reason."""
-    verdict = summary["verdict"]
-    is_current = "decision" in summary and summary.get("format", 1) >= _FORMAT_WITH_REASONS
-    if is_current or summary["status"] == "broken":
-        return verdict
-    decision = stored_decision(summary)
-    findings = stored_findings(summary)
-    reasons = _reasons(decision, findings)
-    if summary["command"] == "nightly" and decision and decision != SHIP and not (reasons or _LABEL.match(verdict)):
-        return f"{LABELS[decision]}. {verdict.removesuffix('.')}, but passing is not enough to ship."
-    if reasons and not _without_label(verdict).startswith(tuple(reasons)):
-        verdict = _without_label(verdict)
-    return agreeing_verdict(verdict, None, decision, findings)
-
-
-def stored_findings(summary: Mapping[str, Any]) -> list[Finding]:
-    """The findings of a summary.json, the worst first. One that was stored without an effect gets that of its code."""
-    findings = []
-    for item in summary["findings"]:
-        code = REGISTRY.get(item["code"])
-        declared = code.effect if code and code.severity == item["severity"] else None
-        effect = item.get("effect", declared)
-        findings.append(Finding(item["code"], item["severity"], item["message"], item["fix"], effect))
-    return worst_first(findings)
-
-
-def stored_decision(summary: Mapping[str, Any]) -> Decision | None:
-    """The decision of a summary.json. One that was stored without a decision gets the one that its evidence allows."""
-    if summary.get("decision") in BEST_TO_WORST:
-        return summary["decision"]
-    command = summary["command"]
-    if command not in JUDGING_COMMANDS:
-        return None
-    is_broken = summary["status"] == "broken"
-    return decide(command, _allowed_by_earlier_run(summary), stored_findings(summary), broken=is_broken)
-
-
-def _allowed_by_earlier_run(summary: Mapping[str, Any]) -> Decision:
-    command = summary["command"]
-    metrics = summary["metrics"]
-    if summary["status"] == "failed" or summary["verdict"].startswith(LABELS[DO_NOT_SHIP]):
-        return DO_NOT_SHIP
-    if command == "nightly":
-        checks = summary.get("details", {}).get("checks", {}).values()
-        return worst(*map(_allowed_by_earlier_run, checks)) or UNPROVEN
-    if command in ("train-rm", "eval-rm"):
-        return SHIP if (metrics.get("accuracy_low") or 0) > 0.5 else UNPROVEN
-    if command in ("train-sft", "check-sft"):
-        return SHIP if metrics.get("eos_rate") is not None else UNPROVEN
-    return UNPROVEN  # such a run did not record whether its reward was the one that the policy was trained against
+def findings_in(summary: Mapping[str, Any]) -> list[Finding]:
+    """The findings of a summary.json, the worst first."""
+    return worst_first(
+        Finding(item["code"], item["severity"], item["message"], item["fix"], item["effect"])
+        for item in summary["findings"]
+    )

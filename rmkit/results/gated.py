@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rmkit.results.decision import LABELS, effect_of, stored_decision, stored_findings, worst
+from rmkit.results.decision import LABELS, effect_of, findings_in, worst
 from rmkit.results.findings import Finding
 
 BEFORE_GATE = "before_gate"  # the key of summary.json that keeps what the gate changed
@@ -18,9 +18,9 @@ def with_gate(summary: Mapping[str, Any], gate_findings: Sequence[Finding]) -> d
     own = without_gate(summary)
     if not gate_findings:
         return own
-    own_decision = stored_decision(own)
+    own_decision = own.get("decision")
     decision = worst(own_decision, *map(effect_of, gate_findings))
-    findings = [*gate_findings, *stored_findings(own)]
+    findings = [*gate_findings, *findings_in(own)]
     findings.sort(key=lambda finding: SEVERITY_ORDER.index(finding.severity))
     changes: dict[str, Any] = {"decision": decision, "findings": [asdict(finding) for finding in findings]}
 

@@ -12,9 +12,10 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from rmkit.errors import InputError
-from rmkit.results.decision import DO_NOT_SHIP, UNPROVEN, Decision, stored_decision
+from rmkit.results.decision import UNPROVEN, Decision
 from rmkit.results.findings import Finding
 from rmkit.results.findings.nightly import GATE_CODES
+from rmkit.results.migrate import check_outcome
 from rmkit.results.record import Run
 
 NIGHT_NAME = re.compile(r"\d{4}-\d\d-\d\d_\d{6}")
@@ -91,7 +92,7 @@ class CheckEntry(BaseModel):
     comparisons: list[Comparison] = []
     problems: list[str] = []  # the messages of its errors
     warnings: list[Finding] = []  # its command's own
-    decision: Decision | None = None  # the first release stored none: see `Night.decision_of`
+    decision: Decision | None = None  # until the gate has judged it
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -127,7 +128,11 @@ class Night:
     def of(cls, run: Run) -> Night:
         """Raises pydantic's ValidationError unless the run's summary is that of a whole night."""
         details = _NightSummary.model_validate(run.summary).details
-        return cls(run, details.number, details.checks)
+        checks = {
+            name: entry if entry.decision else entry.model_copy(update=check_outcome(entry.model_dump(), run.path))
+            for name, entry in details.checks.items()
+        }
+        return cls(run, details.number, checks)
 
     @property
     def name(self) -> str:
@@ -136,16 +141,7 @@ class Night:
 
     def decision_of(self, name: str) -> Decision:
         """The decision of a check, with the gate's findings in it."""
-        entry = self.checks[name]
-        if entry.decision:
-            return entry.decision
-        if entry.status != "passed":
-            return DO_NOT_SHIP
-        try:
-            summary = Run.open(self.run.path / entry.folder).summary
-        except InputError:  # pruned
-            summary = entry.model_dump() | {"findings": []}
-        return stored_decision(summary) or UNPROVEN
+        return self.checks[name].decision or UNPROVEN
 
     def gate_findings(self, name: str) -> list[Finding]:
         """What the gate found of a check, without the check's name in front."""

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from rmkit.errors import InputError
 from rmkit.options.yaml_files import read_yaml
-from rmkit.results.decision import Decision, reaches, stored_decision, stored_findings
+from rmkit.results.decision import Decision, findings_in, reaches
 from rmkit.results.files import flat
 from rmkit.results.findings import Finding
+from rmkit.results.migrate import upgraded_summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,11 +28,12 @@ REQUIRED_KEYS = {"command": str, "status": str, "verdict": str, "metrics": dict,
 
 def _read_summary(file: Path) -> dict[str, Any]:
     summary = json.loads(file.read_text("utf-8"))
-    if int(summary["format"]) <= FORMAT:  # a later format may have other keys
-        for key, kind in REQUIRED_KEYS.items():
-            if not isinstance(summary[key], kind):
-                raise TypeError(f"{key} is not a {kind.__name__}")
-    return summary
+    if int(summary["format"]) > FORMAT:  # a later format may have other keys
+        return summary
+    for key, kind in REQUIRED_KEYS.items():
+        if not isinstance(summary[key], kind):
+            raise TypeError(f"{key} is not a {kind.__name__}")
+    return upgraded_summary(summary)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Run:
         folder = Path(path).expanduser()
         try:
             summary = _read_summary(folder / "summary.json")
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is not a run folder: it has no readable summary.json from rmkit.") from error
         version = int(summary["format"])
         if version > FORMAT:
@@ -82,7 +84,7 @@ class Run:
     @property
     def decision(self) -> Decision | None:
         """`ship`, `unproven` or `do-not-ship`; None if the command judges nothing."""
-        return stored_decision(self.summary)
+        return self.summary.get("decision")
 
     @property
     def exit_code(self) -> int:
@@ -97,7 +99,7 @@ class Run:
     @property
     def findings(self) -> list[Finding]:
         """What the run found, errors first."""
-        return stored_findings(self.summary)
+        return findings_in(self.summary)
 
     @property
     def report(self) -> Path:

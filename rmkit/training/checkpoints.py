@@ -17,6 +17,7 @@ from rmkit.console import log
 from rmkit.errors import InputError, RunError
 from rmkit.results.atomic import staged, sync
 from rmkit.results.files import write_json
+from rmkit.results.migrate import upgraded_manifest, upgraded_state
 from rmkit.results.record import FORMAT
 from rmkit.results.safety import discard_checkpoint, own_checkpoints
 from rmkit.training.history import StepMetrics
@@ -59,10 +60,8 @@ class StoredCheckpoint:
     def damage(self) -> str:
         """What is wrong with its training state, or an empty string. The model beside it is not needed to resume."""
         try:
-            manifest = json.loads((self.path / MANIFEST).read_text())
-            if manifest["format"] > FORMAT:
-                raise InputError(f"{self.path} was written by a later rmkit. Upgrade rmkit to resume it.")
-            for name in _training_state(manifest):
+            manifest = self._manifest()
+            for name in manifest["training_state"]:
                 if _sha256(self.path / name) != manifest["sha256"][name]:
                     return f"{name} has changed"
         except InputError:
@@ -71,23 +70,24 @@ class StoredCheckpoint:
             return f"it cannot be read ({error})"
         return ""
 
+    def _manifest(self) -> Json:
+        stored = json.loads((self.path / MANIFEST).read_text())
+        if stored["format"] > FORMAT:
+            raise InputError(f"{self.path} was written by a later rmkit. Upgrade rmkit to resume it.")
+        return upgraded_manifest(stored)
+
     def state(self) -> Json:
         """Its state.json."""
-        return json.loads((self.path / STATE).read_text())
+        return upgraded_state(json.loads((self.path / STATE).read_text()))
 
     def load(self) -> Checkpoint:
         """Read it whole. Only the files in its manifest count, since a user may keep others beside them."""
         state = self.state()
-        names = _training_state(json.loads((self.path / MANIFEST).read_text()))
+        names = self._manifest()["training_state"]
         tensors = {Path(name).stem: load_file(self.path / name) for name in names if name.endswith(".safetensors")}
         weights = tensors.pop("weights")
         optimizer = OptimizerState(tensors.pop("optimizer"), state["optimizer"], state["scale"])
         return Checkpoint(state["loop"]["history"], weights, optimizer, state["task"], tensors)
-
-
-def _training_state(manifest: Json) -> list[str]:
-    """The files that resuming reads. The first release stored no model beside them."""
-    return list(manifest.get("training_state", manifest["sha256"]))
 
 
 def _sha256(path: Path) -> str:

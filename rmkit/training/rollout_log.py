@@ -67,14 +67,14 @@ class RolloutRecord:
         }
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any], finished_steps: int) -> RolloutRecord:
-        """The first release stored only the samples, and took one step per batch."""
+    def from_json(cls, stored: Mapping[str, Any]) -> RolloutRecord:
+        """The inverse of `as_json`."""
         return cls(
-            batches=stored.get("batches", finished_steps),
-            metrics=stored.get("batch_metrics", {}),
+            batches=stored["batches"],
+            metrics=stored["batch_metrics"],
             samples=SampleLog.from_json(stored),
-            unscored_steps=stored.get("unscored_steps", {}),
-            reward_notes=Counter(stored.get("reward_notes", {})),
+            unscored_steps=stored["unscored_steps"],
+            reward_notes=Counter(stored["reward_notes"]),
         )
 
 

@@ -66,4 +66,4 @@ class SampleLog:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> SampleLog:
         """The inverse of `as_json`."""
-        return cls(tuple(stored.get("samples", ())), stored.get("sample_every", 1))
+        return cls(tuple(stored["samples"]), stored["sample_every"])

@@ -1,12 +1,12 @@
 """One decision for each run, and a first line that agrees with it."""
 
 import itertools
-import json
 from pathlib import Path
 
 import pytest
 
-from rmkit.results.decision import BEST_TO_WORST, LABELS, reaches, stored_decision, worst
+import rmkit
+from rmkit.results.decision import BEST_TO_WORST, LABELS, reaches, worst
 from rmkit.results.findings import Finding
 from rmkit.results.findings.policy import NO_CLEAR_GAIN
 from rmkit.results.folder import RunFolder
@@ -62,4 +62,4 @@ def test_runs_stored_without_a_decision_get_one():
     expected = {"nightly": "unproven", "eval-rm": "unproven", "online-dpo": "unproven", "check-sft": "do-not-ship"}
     expected["dpo"] = "unproven"  # it broke
     for name, decision in expected.items():
-        assert stored_decision(json.loads((stored / name / "summary.json").read_text())) == decision
+        assert rmkit.Run.open(stored / name).decision == decision

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rmkit.reporting.sections.base import RunData, Section
+from rmkit.results.migrate import upgraded_summary
 from rmkit.results.record import Run
 from rmkit.results.safety.ownership import run_in
 
@@ -13,5 +14,5 @@ def stages(data: RunData) -> Section | None:
     for stage in data.details.get("stages", ()):
         folder = data.run.path / stage["name"]
         as_recorded = {"command": stage["name"], "metrics": {}, "findings": [], **stage}
-        runs.append(run_in(folder) or Run(folder, as_recorded))
+        runs.append(run_in(folder) or Run(folder, upgraded_summary(as_recorded)))
     return Section("stages.html", runs) if runs else None

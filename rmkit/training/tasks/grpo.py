@@ -237,7 +237,7 @@ class GrpoTask(Task):
         return GrpoState(self.rollouts.state(), self._first_pass, self._first_step)
 
     def restore(self, stored: Mapping[str, Any]) -> None:
-        self.rollouts.restore(stored, self.position.step)
+        self.rollouts.restore(stored)
         self._first_pass = stored["first_pass"]
         if "first_gap" in stored:
             self._first_step = FirstStep(stored["first_gap"])

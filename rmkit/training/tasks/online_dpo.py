@@ -111,7 +111,7 @@ class OnlineDpoTask(PreferenceTask):
 
     def restore(self, stored: Mapping[str, Any]) -> None:
         super().restore(stored)
-        self.rollouts.restore(stored, self.position.step)
+        self.rollouts.restore(stored)
 
     def details(self) -> dict[str, Any]:
         return super().details() | self.rollouts.log.record.samples.as_json()

@@ -113,7 +113,7 @@ class RolloutSource:
         """What a resumed run needs."""
         return RolloutState(self.log.record, self._replay)
 
-    def restore(self, stored: Mapping[str, Any], finished_steps: int) -> None:
+    def restore(self, stored: Mapping[str, Any]) -> None:
         """Take back a state."""
-        self.log.restore(RolloutRecord.from_json(stored, finished_steps))
+        self.log.restore(RolloutRecord.from_json(stored))
         self._replay = Replay.from_json(stored.get("replay", ()))
