@@ -197,7 +197,7 @@ class Options(BaseModel):
         typed = _Layer.of(given)
         file = _read_config(given["config"]) if given.get("config") else _Layer({})
         resumed = _config_of_resumed_run(file.values | typed.values)
-        predates_mark = AUTOMATIC not in file.values
+        unmarked = {} if AUTOMATIC in file.values else dict(file.values)
         cls._take_automatic(typed)
         of_file = cls._take_automatic(file)
         of_resumed = cls._take_automatic(resumed)
@@ -211,10 +211,9 @@ class Options(BaseModel):
         now = {name: stored_form(name, value) for name, value in options}
         if resumed.values:
             options._recorded = of_resumed
-        elif predates_mark and all(
-            now.get(name) == file.values.get(name, now.get(name)) for name in cls.automatic_from
-        ):
-            options._recorded = of_file  # today's defaults would not repeat that run
+        elif all(now.get(name) == unmarked.get(name, now.get(name)) for name in cls.automatic_from):
+            # An unmarked value may have been typed, so it is repeated.
+            options._recorded = {name: value for name, value in of_file.items() if unmarked.get(name)}
         options._as_before = frozenset(name for name, value in resumed.values.items() if now[name] == value)
         asked = values.keys() - options._as_before - set(unasked)
         options._typed = frozenset(() if typed.is_of_a_run else asked & typed.values.keys())
