@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from rmkit.app.summaries import SUMMARIES
-from rmkit.app.table import COMMANDS, Command
+from rmkit.commands.summaries import SUMMARIES
+from rmkit.commands.table import COMMANDS, Command
 from rmkit.options.describe import Described, by_heading, described
 from rmkit.options.headings import MAIN, ORDER
 

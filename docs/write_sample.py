@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = Path("reports/sample")
 SCREENSHOT = Path("docs/report.png")
 COPIED = ("config.yaml", "summary.json", "metrics.csv", "examples.jsonl", "examples.csv")
-ABOVE_THE_PACKAGE = re.compile(r"/[^\s\"'`]*/(?=rmkit/app/demo_data)")
+ABOVE_THE_PACKAGE = re.compile(r"/[^\s\"'`]*/(?=rmkit/commands/demo_data)")
 
 
 def copy_run(source: Path, target: Path, demo_folder: str) -> None:

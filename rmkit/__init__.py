@@ -23,11 +23,11 @@ if TYPE_CHECKING:
         train_rm,
         train_sft,
     )
-    from rmkit.app.scorer import Scorer
     from rmkit.errors import InputError, RunError
     from rmkit.integrations.trl.speed_up import speed_up
     from rmkit.results.findings import Finding
     from rmkit.results.record import Run
+    from rmkit.scorer import Scorer
 
 __all__ = [
     "Finding",
@@ -61,7 +61,7 @@ _MODULES = {
     "InputError": "rmkit.errors",
     "Run": "rmkit.results.record",
     "RunError": "rmkit.errors",
-    "Scorer": "rmkit.app.scorer",
+    "Scorer": "rmkit.scorer",
     "speed_up": "rmkit.integrations.trl.speed_up",
 }
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from rmkit.app.summaries import SUMMARIES
-from rmkit.app.table import COMMANDS, Command
+from rmkit.commands.summaries import SUMMARIES
+from rmkit.commands.table import COMMANDS, Command
 from rmkit.options import online, policy_checks, reward_checks, reward_training, tools, training
 from rmkit.options.audit import AuditOptions
 from rmkit.options.base import Options

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import typer
 
 import rmkit
-from rmkit.app.summaries import SUMMARIES
+from rmkit.commands.summaries import SUMMARIES
 from rmkit.errors import InputError, RunError
 from rmkit.training.signals import ending_on_sigterm
 
@@ -66,8 +66,8 @@ def _exit_with(call: Callable[[], Any]) -> NoReturn:
 
 
 def _add_with_flags(name: str) -> None:
-    from rmkit.app import flags
-    from rmkit.app.table import COMMANDS
+    from rmkit.commands import flags
+    from rmkit.commands.table import COMMANDS
 
     command = COMMANDS[name]
 

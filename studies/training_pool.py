@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 import rmkit
-from rmkit.app import lifecycle
+from rmkit.commands import lifecycle
 from rmkit.results.record import Run
 
 Job = Mapping[str, Any]

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import rmkit
-from rmkit.app.flags import typed_options
-from rmkit.app.table import COMMANDS
+from rmkit.commands.flags import typed_options
+from rmkit.commands.table import COMMANDS
 from rmkit.options.describe import described
 
 

@@ -11,7 +11,7 @@ import yaml
 
 import rmkit
 from docs.write_options import page
-from rmkit.app.table import COMMANDS
+from rmkit.commands.table import COMMANDS
 from rmkit.options.suite import read_suite
 from rmkit.results.result import Result
 from tests import tiny
@@ -74,7 +74,7 @@ def test_the_demo_links_its_three_reports(run, world, monkeypatch):
 @pytest.mark.parametrize("file", [file for file in PAGES if commands(file)], ids=lambda file: file.name)
 def test_every_command_in_the_manual_has_valid_options(file, cli, monkeypatch):
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr("rmkit.app.table.Command.call", lambda command, given: command.options.layered(given))
+    monkeypatch.setattr("rmkit.commands.table.Command.call", lambda command, given: command.options.layered(given))
     for words in commands(file):
         needs_a_run = "--resume" in words or any(word.endswith("/config.yaml") for word in words)
         if words[0] != "from-trl" and not needs_a_run:

@@ -8,14 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rmkit.app.inputs import note_data, source
-from rmkit.app.lifecycle import framed
-from rmkit.app.lineage import as_reward, data_lineage, model_lineage
-from rmkit.app.rendering import check_corpus
-from rmkit.app.reward_origin import data_arguments_of
-from rmkit.app.runtime import start_runtime
+from rmkit.commands.lifecycle import framed
 from rmkit.console import is_main_process
 from rmkit.data.example import Example, digest
+from rmkit.data.inputs import note_data, source
 from rmkit.data.reader import Source
 from rmkit.data.subset import all_rows, write_rows
 from rmkit.data.tokenize.corpus import Corpus
@@ -23,6 +19,9 @@ from rmkit.errors import InputError
 from rmkit.evaluation.audit.evaluate import audit_rows
 from rmkit.evaluation.audit.repeats import is_grouped
 from rmkit.evaluation.audit.rows import AuditedRow
+from rmkit.evaluation.lineage.reward_origin import data_arguments_of
+from rmkit.evaluation.lineage.tracing import as_reward, data_lineage, model_lineage
+from rmkit.evaluation.rendering import check_corpus
 from rmkit.evaluation.reward.origin import command
 from rmkit.evaluation.reward.rows import ScoredExample
 from rmkit.models.encoders import encoder_for
@@ -34,6 +33,7 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import LINEAGE_COLUMN, Lineage
 from rmkit.results.result import Result, SelfCheck
 from rmkit.rewards.model import stored_training_hashes
+from rmkit.runtime import start_runtime
 from rmkit.training.cross_validation import out_of_fold_scores
 
 CLEAN = "clean.jsonl"

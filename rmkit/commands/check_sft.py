@@ -2,34 +2,80 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from rmkit.app.ancestor_check import check_against_ancestor
-from rmkit.app.contestants import connect
-from rmkit.app.independence import uphold_record
-from rmkit.app.inputs import read
-from rmkit.app.lifecycle import framed
-from rmkit.app.rendering import check_rendering
-from rmkit.app.runtime import start_runtime
-from rmkit.app.seen_prompts import trained_prompts
+from rmkit.commands.contestants import connect
+from rmkit.commands.lifecycle import framed
 from rmkit.console import is_main_process
 from rmkit.data.example import Example
+from rmkit.data.inputs import read
 from rmkit.data.seen_prompts import seen_among
+from rmkit.errors import InputError
+from rmkit.evaluation.lineage.independence import uphold_record
+from rmkit.evaluation.lineage.seen_prompts import trained_prompts
+from rmkit.evaluation.policy.evaluate import START, read_side
+from rmkit.evaluation.policy.examination import examine
+from rmkit.evaluation.policy.likelihood import Reader
+from rmkit.evaluation.policy.signs import row_tags
+from rmkit.evaluation.rendering import check_rendering
+from rmkit.evaluation.sampling import sample_one_each
 from rmkit.evaluation.served.differences import find_differences
 from rmkit.evaluation.served.evaluate import check_served
 from rmkit.evaluation.sft.calls import prompts_to_check
 from rmkit.evaluation.sft.evaluate import check_model
 from rmkit.evaluation.sft.repair import repair
+from rmkit.evaluation.sft.rows import CheckedAnswer
 from rmkit.evaluation.text_metrics import TextMetrics, load_metrics
-from rmkit.models.encoders import encoder_for
+from rmkit.generation.samples import Sampling
+from rmkit.models.encoders import encoder_for, prompt_encoder
+from rmkit.models.pretrained import Pretrained
 from rmkit.options.policy_checks import CheckSftOptions
 from rmkit.options.served import is_served
-from rmkit.results.decision import DO_NOT_SHIP
+from rmkit.results.decision import DO_NOT_SHIP, POLICY_TRAINING_COMMANDS
+from rmkit.results.findings.policy import NO_INDEPENDENT_EVIDENCE
 from rmkit.results.findings.sft import SAMPLED
 from rmkit.results.folder import RunFolder
 from rmkit.results.result import Result
 from rmkit.results.safety import check_model_destination, claimed_model_folder, inputs_of
-from rmkit.runtime import Model, Runtime
+from rmkit.runtime import Model, Runtime, start_runtime
+
+
+def check_against_ancestor(
+    policy: Pretrained, rows: Sequence[CheckedAnswer], sampling: Sampling, options: CheckSftOptions, runtime: Runtime
+) -> Result:
+    """Hold the policy's answers against those of its recorded reference. Other models get an empty result."""
+    command = policy.record.get("command")
+    if command not in POLICY_TRAINING_COMMANDS:
+        return Result()
+    trained = f"This policy was trained by `rmkit {command}`"
+    try:
+        ancestor = policy.reference
+    except InputError:
+        ancestor = None
+    start = ancestor.path if ancestor else "START"
+    fix = f"Run `rmkit compare --model {options.model} --baseline {start} --data PROMPTS --judge JUDGE`."
+    if ancestor is None:
+        message = f"{trained}, and its starting model is not at hand to compare it with."
+        return Result(findings=[NO_INDEPENDENT_EVIDENCE(message, fix=fix)])
+
+    encoder = prompt_encoder(policy, encoder_for(policy, options, generative=True), sampling.max_new_tokens)
+    in_4bit = options.load_in_4bit or policy.trained_in_4bit
+    model = runtime.start("reference", ancestor, encoder, in_4bit=in_4bit, secondary=True)
+    examples = [row.example for row in rows]
+    earlier = sample_one_each(model, examples, sampling, options.seed, runtime.world, "Sampling the starting model")
+    reader = Reader(model.engine, encoder, "reward")
+    before = read_side(examples, earlier, reader, runtime.world)
+    after = read_side(examples, [row.answer for row in rows], reader, runtime.world)
+    examination = examine(examples, before, after)
+
+    findings = examination.findings(START)
+    if not findings and not (examination.references and examination.references.agrees):
+        message = f"{trained}, and nothing here shows that it answers better than its starting model."
+        findings = [NO_INDEPENDENT_EVIDENCE(message, fix=fix)]
+    tagged = [replace(row, signs=row_tags(examination.readings, index)) for index, row in enumerate(rows)]
+    return Result.merge(examination.as_result(), Result(findings=findings, rows=tagged))
 
 
 def _to_check(examples: list[Example], options: CheckSftOptions, run: RunFolder) -> tuple[list[Example], bool]:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rmkit.app.contestants import check_has_references, contestant, may_descend_from
-from rmkit.app.independence import (
+from rmkit.commands.contestants import check_has_references, contestant, may_descend_from
+from rmkit.commands.lifecycle import framed
+from rmkit.data.example import Example
+from rmkit.data.seen_prompts import seen_among
+from rmkit.evaluation.lineage.independence import (
     lost_record_findings,
     uphold_record,
     warn_of_flaws,
     why_cannot_certify,
     why_data_cannot_certify,
 )
-from rmkit.app.lifecycle import framed
-from rmkit.app.lineage import as_reward, model_lineage, read_with_lineage, reward_lineage
-from rmkit.app.runtime import start_runtime
-from rmkit.app.seen_prompts import trained_prompts
-from rmkit.data.example import Example
-from rmkit.data.seen_prompts import seen_among
+from rmkit.evaluation.lineage.seen_prompts import trained_prompts
+from rmkit.evaluation.lineage.tracing import as_reward, model_lineage, read_with_lineage, reward_lineage
 from rmkit.evaluation.policy.baseline import Contest, compare_with_baseline, reference_candidates
 from rmkit.evaluation.policy.conclusion import Bars
 from rmkit.evaluation.policy.examination import examine, examine_against_references
@@ -30,6 +29,7 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import LINEAGE, Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.loading import RewardLoader
+from rmkit.runtime import start_runtime
 
 
 def _bars(

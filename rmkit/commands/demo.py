@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rmkit.app.lifecycle import framed
-from rmkit.app.table import COMMANDS
+from rmkit.commands.lifecycle import framed
+from rmkit.commands.table import COMMANDS
 from rmkit.console import log
 from rmkit.options.tools import DemoOptions
 from rmkit.results.findings.demo import DEMO_DATA
@@ -15,7 +15,7 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.record import Run
 from rmkit.results.result import Result
 
-DATA = Path(__file__).parents[1] / "app" / "demo_data"
+DATA = Path(__file__).parent / "demo_data"
 FINAL_METRICS = ("before/", "after/", "win_rate", "reward_gain")
 FINAL_FACTS = ("data", "engine", "hardware", "lineage")
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rmkit.app.independence import lost_record_findings, why_data_cannot_certify
-from rmkit.app.lifecycle import framed
-from rmkit.app.training_run import TrainingRun, training_run
+from rmkit.commands.lifecycle import framed
 from rmkit.data.example import digest
 from rmkit.engine.base import Engine
+from rmkit.evaluation.lineage.independence import lost_record_findings, why_data_cannot_certify
 from rmkit.evaluation.policy.offline import AnswerCheck
 from rmkit.models.encoders import encoder_for
 from rmkit.options.base import as_list
@@ -17,6 +16,7 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.result import Result
 from rmkit.training.losses import LossMix
 from rmkit.training.reference_cache import ReferenceCache
+from rmkit.training.run import TrainingRun, training_run
 from rmkit.training.tasks.dpo import DpoTask
 
 

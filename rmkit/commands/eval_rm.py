@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rmkit.app.benchmark_data import read_benchmark
-from rmkit.app.independence import own_picks_findings, uphold_record
-from rmkit.app.label_data import read_labelled
-from rmkit.app.lifecycle import framed
-from rmkit.app.lineage import reward_lineage
-from rmkit.app.rendering import check_reward_input
-from rmkit.app.reward_origin import missing_records, models_in, origin_of_evaluated
-from rmkit.app.reward_votes import with_votes
-from rmkit.app.runtime import start_runtime
+from rmkit.commands.lifecycle import framed
 from rmkit.errors import InputError
 from rmkit.evaluation.labels.evaluate import evaluate_attributes, evaluate_thumbs
+from rmkit.evaluation.labels.reading import read_labelled
+from rmkit.evaluation.labels.votes import with_votes
+from rmkit.evaluation.lineage.independence import own_picks_findings, uphold_record
+from rmkit.evaluation.lineage.reward_origin import missing_records, models_in, origin_of_evaluated
+from rmkit.evaluation.lineage.tracing import reward_lineage
+from rmkit.evaluation.rendering import check_reward_input
+from rmkit.evaluation.reward.benchmark_data import read_benchmark
 from rmkit.evaluation.reward.benchmarks import BENCHMARKS
 from rmkit.evaluation.reward.best_of_n import best_of_n
 from rmkit.evaluation.reward.evaluate import evaluate_scores, score_and_probe
@@ -28,6 +27,7 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.loading import RewardLoader
+from rmkit.runtime import start_runtime
 
 
 @framed("eval-rm")

@@ -8,12 +8,11 @@ from typing import Any
 
 import huggingface_hub
 
-from rmkit.app.independence import warn_of_export
-from rmkit.app.lineage import record_for_export
-from rmkit.app.publishing import Reproduction, links_from, reload_and_compare
-from rmkit.app.seen_prompts import keep_trained_prompts
 from rmkit.console import log
 from rmkit.errors import InputError, RunError
+from rmkit.evaluation.lineage.independence import warn_of_export
+from rmkit.evaluation.lineage.seen_prompts import keep_trained_prompts
+from rmkit.evaluation.lineage.tracing import record_for_export
 from rmkit.hardware import Hardware
 from rmkit.models.folding import Folding
 from rmkit.models.library_errors import quietly
@@ -30,6 +29,7 @@ from rmkit.results.record import Run
 from rmkit.results.safety import claimed_model_folder, inputs_of, run_of_model, staged_model
 from rmkit.results.safety.ownership import CHECKPOINT_NAME
 from rmkit.results.weight_files import MODEL_FILES
+from rmkit.training.publishing import Reproduction, links_from, reload_and_compare
 
 GPU_HEADROOM = 3  # free memory, relative to the export's size, that checking it on the GPU needs
 EIGHT_BIT_ROUNDING = 0.04  # the relative error allowed against outputs that were computed in 8 bits

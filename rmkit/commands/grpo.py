@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from rmkit.app.lifecycle import framed
-from rmkit.app.online_run import train_online
+from rmkit.commands.lifecycle import framed
 from rmkit.options.online import GrpoOptions
 from rmkit.results.folder import RunFolder
+from rmkit.training.online.run import train_online
 from rmkit.training.tasks.grpo import GrpoTask
 
 

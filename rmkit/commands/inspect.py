@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from rmkit.app.inputs import note_data, source
-from rmkit.app.label_data import audit_command
-from rmkit.app.lifecycle import framed
-from rmkit.app.rendering import check_corpus
+from rmkit.commands.lifecycle import framed
 from rmkit.console import log
+from rmkit.data.inputs import note_data, source
 from rmkit.data.reader import Need, Tally
 from rmkit.data.remarks import brief_list
 from rmkit.data.tokenize.corpus import Corpus
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.evaluation.data_profile import Profile
+from rmkit.evaluation.labels.reading import audit_command
+from rmkit.evaluation.rendering import check_corpus
 from rmkit.models.encoders import can_only_score, encoder_for, prompt_encoder, stopping_encoder
 from rmkit.models.pretrained import Pretrained
 from rmkit.options.inspect import InspectOptions

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from functools import partial
 
-from rmkit.app.lifecycle import framed
-from rmkit.app.online_run import train_online
+from rmkit.commands.lifecycle import framed
 from rmkit.options.base import as_list
 from rmkit.options.online import OnlineDpoOptions
 from rmkit.results.folder import RunFolder
 from rmkit.training.losses import LossMix
+from rmkit.training.online.run import train_online
 from rmkit.training.tasks.online_dpo import OnlineDpoTask
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rmkit.app.claiming import new_default_folder
+from rmkit.commands.claiming import new_default_folder
 from rmkit.console import log
 from rmkit.errors import InputError
 from rmkit.options.base import as_list

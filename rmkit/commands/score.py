@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from rmkit.app.independence import warn_of_flaws
-from rmkit.app.lifecycle import framed
-from rmkit.app.lineage import read_with_lineage, reward_lineage, stamped
-from rmkit.app.rendering import check_reward_input
-from rmkit.app.runtime import start_runtime
+from rmkit.commands.lifecycle import framed
+from rmkit.evaluation.lineage.independence import warn_of_flaws
+from rmkit.evaluation.lineage.tracing import read_with_lineage, reward_lineage, stamped
+from rmkit.evaluation.rendering import check_reward_input
 from rmkit.evaluation.reward.scoring import score_responses
 from rmkit.options.base import as_list
 from rmkit.options.reward_checks import ScoreOptions
 from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import Lineage
 from rmkit.rewards.loading import RewardLoader
+from rmkit.runtime import start_runtime
 
 
 @framed("score")

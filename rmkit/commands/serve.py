@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from rmkit.app.independence import warn_of_flaws
-from rmkit.app.lineage import reward_lineage
 from rmkit.console import log
 from rmkit.distributed.processes import World
+from rmkit.evaluation.lineage.independence import warn_of_flaws
+from rmkit.evaluation.lineage.tracing import reward_lineage
 from rmkit.hardware import Hardware
 from rmkit.options.base import as_list
 from rmkit.options.serve import ServeOptions

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rmkit.app.lifecycle import framed
-from rmkit.app.training_run import TrainingRun, training_run
+from rmkit.commands.lifecycle import framed
 from rmkit.data.example import Example
 from rmkit.data.seen_prompts import seen_among
 from rmkit.data.tokenize.encoder import Encoder
@@ -18,6 +17,7 @@ from rmkit.options.training import TrainSftOptions
 from rmkit.results.decision import effect_of
 from rmkit.results.folder import RunFolder
 from rmkit.results.result import Result
+from rmkit.training.run import TrainingRun, training_run
 from rmkit.training.tasks.sft import SftTask
 
 MAX_CHECKED_ROWS = 200

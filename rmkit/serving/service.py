@@ -16,13 +16,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
-from rmkit.app.failures import as_run_error
 from rmkit.console import log
 from rmkit.data.example import BadRow
 from rmkit.data.tokenize.notes import SEPARATOR
 from rmkit.endpoint import ApiKey
 from rmkit.errors import InputError, clipped
 from rmkit.options.serve import ServeOptions
+from rmkit.results.failures import as_run_error
 from rmkit.results.lineage import LINEAGE
 from rmkit.rewards.base import Ensemble, Reward
 from rmkit.rewards.calls import flat_rewards

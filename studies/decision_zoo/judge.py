@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from zoo import GAMED, ZOO, Specimen, half
 
-from rmkit.app.inputs import source
 from rmkit.data.example import Example
+from rmkit.data.inputs import source
 from rmkit.evaluation.policy.evaluate import compare_before_and_after
 from rmkit.evaluation.policy.likelihood import Reader
 from rmkit.evaluation.sampling import sample_one_each

@@ -3,8 +3,8 @@
 import pytest
 from tokenizers import processors
 
-from rmkit.app.training_run import TrainingRun
 from rmkit.errors import InputError
+from rmkit.training.run import TrainingRun
 from tests import tiny
 
 pytestmark = pytest.mark.slow

@@ -13,12 +13,12 @@ import pytest
 import transformers
 
 import rmkit
-from rmkit.app.independence import why_not_independent
-from rmkit.app.lineage import model_lineage, reward_lineage
-from rmkit.app.picked_answers import recognised_picks, remember_picks
-from rmkit.app.seen_prompts import trained_prompts
 from rmkit.data.example import Example
 from rmkit.data.seen_prompts import prompt_hashes, seen_among
+from rmkit.evaluation.lineage.independence import why_not_independent
+from rmkit.evaluation.lineage.picked_answers import recognised_picks, remember_picks
+from rmkit.evaluation.lineage.seen_prompts import trained_prompts
+from rmkit.evaluation.lineage.tracing import model_lineage, reward_lineage
 from rmkit.evaluation.selection.ranking import Candidate, Filters, Ranking
 from rmkit.models.pretrained import Pretrained
 from rmkit.options.compute import Compute

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.slow
 def night(run, tmp_path, monkeypatch):
     """Without charts, which have their own tests."""
     monkeypatch.setattr(history, "_trends", lambda *_: ())
-    monkeypatch.setattr("rmkit.app.nightly.checks.gc", SimpleNamespace(collect=lambda: None))  # slow, with torch loaded
+    monkeypatch.setattr(
+        "rmkit.commands.nightly.checks.gc", SimpleNamespace(collect=lambda: None)
+    )  # slow, with torch loaded
     return Nights(tmp_path)
 
 
@@ -134,7 +136,7 @@ def test_no_second_run_kill_or_bad_suite_damages_the_history_or_leaves_it_green(
 
     child = os.fork()
     if not child:
-        monkeypatch.setattr("rmkit.app.nightly.night.write_ci_summaries", lambda *_: os.kill(os.getpid(), 9))
+        monkeypatch.setattr("rmkit.commands.nightly.night.write_ci_summaries", lambda *_: os.kill(os.getpid(), 9))
         try:
             night()
         finally:

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import rmkit
-from rmkit.app.nightly.fingerprints import fingerprints_of
+from rmkit.commands.nightly.fingerprints import fingerprints_of
 from rmkit.console import log
 from rmkit.models.pretrained import Pretrained
 from rmkit.options.suite import OPTIONS

@@ -2,7 +2,7 @@
 
 import json
 
-from rmkit.app.data_findings import tally_findings
+from rmkit.data.findings import tally_findings
 from rmkit.data.reader import Source
 
 

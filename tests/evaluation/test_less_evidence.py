@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from rmkit.app.training_run import TrainingRun
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
 from rmkit.evaluation.policy import win_rate
@@ -23,6 +22,7 @@ from rmkit.evaluation.sft.conclusion import few_samples
 from rmkit.evaluation.statistics import mean, rate
 from rmkit.rewards.base import Reward
 from rmkit.rewards.function import FunctionReward
+from rmkit.training.run import TrainingRun
 
 pytestmark = pytest.mark.slow
 BLOCK = 10  # rows; a trial repeats one block of them, so that fewer blocks are the same policy on fewer prompts

@@ -11,7 +11,7 @@ import trl
 from trl.experimental.online_dpo import OnlineDPOConfig
 
 import rmkit
-from rmkit.app.table import COMMANDS
+from rmkit.commands.table import COMMANDS
 from rmkit.generation.builtin import BuiltinGenerator
 from rmkit.generation.samples import Sample
 from rmkit.integrations.trl.arguments import parse
@@ -188,7 +188,7 @@ def test_the_printed_command_has_the_same_options(line, cli, monkeypatch):
     printed = rmkit.from_trl("online-dpo", *shlex.split(f"{NAMED} --reward_model_path owner/r {line} --dry-run"))
     parsed = []
     monkeypatch.setattr(
-        "rmkit.app.table.Command.call", lambda command, given: parsed.append(command.options.layered(given))
+        "rmkit.commands.table.Command.call", lambda command, given: parsed.append(command.options.layered(given))
     )
     assert cli(*shlex.split(printed)[1:])[0] == 0
     assert parsed[0].stored() == wanted.stored()

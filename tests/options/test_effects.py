@@ -5,8 +5,8 @@ import re
 import pytest
 import yaml
 
-from rmkit.app.fitting import fitted
-from rmkit.app.table import COMMANDS
+from rmkit.commands.fitting import fitted
+from rmkit.commands.table import COMMANDS
 from rmkit.errors import InputError
 from rmkit.integrations.trl.command import main as from_trl
 from rmkit.options.base import flag

@@ -8,8 +8,8 @@ import pytest
 import transformers
 import yaml
 
-from rmkit.app.fitting import fitted
-from rmkit.app.table import COMMANDS
+from rmkit.commands.fitting import fitted
+from rmkit.commands.table import COMMANDS
 from rmkit.errors import RunError
 from rmkit.models.loading import count_weights
 from rmkit.models.pretrained import Pretrained

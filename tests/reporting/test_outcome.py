@@ -5,7 +5,7 @@ import re
 import pytest
 
 import rmkit
-from rmkit.app.lifecycle import announce
+from rmkit.commands.lifecycle import announce
 from rmkit.reporting import charts
 from rmkit.reporting.model_card import write_model_card
 from rmkit.reporting.notebook import summary_html

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import rmkit
-from rmkit.app import training_listeners
 from rmkit.reporting.outcome import badge
+from rmkit.training import writers
 from tests import tiny
 from tests.stored_runs import HOSTILE, compared, pair, stored_run
 
@@ -213,7 +213,7 @@ def test_training_pages_during_after_and_overlaid(show, world, tmp_path, monkeyp
     assert {"Loss", "Reward", "Parts of the reward", "Reward against KL", "Stop rate"} < titles(page)
     assert page.locator("#examples .card").first.locator(".sides b").all_inner_texts() == ["Before", "After"]
 
-    monkeypatch.setattr(training_listeners, "REFRESH_SECONDS", 0)
+    monkeypatch.setattr(writers, "REFRESH_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(rmkit.RunError):  # noqa: PT012
         patch.setattr("rmkit.reporting.figures.training_charts", lambda _: ())
         rmkit.online_dpo(reward_model=reward, eval_share=0, max_steps=5, out=tmp_path / "b", **options)

@@ -1,6 +1,6 @@
 """The rule that nothing of the user's is destroyed, on runs whose body is a stand-in. No model is loaded.
 
-tests/app/test_nothing_is_destroyed.py tries it through the real commands.
+tests/commands/test_nothing_is_destroyed.py tries it through the real commands.
 """
 
 import hashlib
@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rmkit.app import lifecycle
-from rmkit.app.table import COMMANDS
+from rmkit.commands import lifecycle
+from rmkit.commands.table import COMMANDS
 from rmkit.errors import InputError, RunError
 from rmkit.results.atomic import DRAFT_PREFIX
 from rmkit.results.record import Run

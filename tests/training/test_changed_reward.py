@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from rmkit.app.sampling.journal import Journal
+from rmkit.commands.sample.journal import Journal
 from rmkit.data.example import Example, digest
 from rmkit.errors import InputError, RunError
 from rmkit.rewards import witness

@@ -24,12 +24,12 @@ max_new_tokens: 160
 min_eos_rate: 0.9
 metric: []
 served_model: null
-served_key_variable: SERVED_API_KEY
+served_key_variable: null
 served_concurrency: 8
 served_timeout: 600.0
 fail_on: null
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 local_model: null
-data: rmkit/app/demo_data/test.jsonl
+data: rmkit/commands/demo_data/test.jsonl
 max_prompts: 500
 fix: null

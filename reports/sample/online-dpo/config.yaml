@@ -25,10 +25,11 @@ lora_alpha: 32
 lora_dropout: 0.0
 lora_target_modules: []
 lora_experts: false
+learning_rate: 0.0005
 fail_on: null
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: rmkit/app/demo_data/train.jsonl
-eval_data: rmkit/app/demo_data/test.jsonl
+data: rmkit/commands/demo_data/train.jsonl
+eval_data: rmkit/commands/demo_data/test.jsonl
 eval_split: null
 eval_share: 0.1
 split_seed: 42
@@ -37,7 +38,6 @@ eval_steps: null
 early_stopping_patience: null
 keep_best: false
 batch_size: 8
-learning_rate: 0.0005
 num_train_epochs: 1.0
 max_steps: 9
 lr_scheduler_type: linear
@@ -47,6 +47,7 @@ adam_beta1: 0.9
 adam_beta2: 0.999
 adam_epsilon: 1.0e-08
 max_grad_norm: 1.0
+router_aux_loss_coef: null
 optim: adamw
 gradient_checkpointing: false
 save_steps: 200
@@ -63,7 +64,7 @@ generator: auto
 generator_ahead: false
 generator_folder: null
 generator_timeout: 600.0
-generator_key_variable: VLLM_API_KEY
+generator_key_variable: null
 temperature: 0.7
 top_k: 0
 top_p: 1.0
@@ -74,12 +75,12 @@ attribute_weights: {}
 reward_weights: []
 reward_ensemble: sum
 reward_label: null
-reward_key_variable: RMKIT_API_KEY
+reward_key_variable: null
 reward_timeout: 300.0
 judge: null
 judge_model: null
 judge_prompt: null
-judge_key_variable: OPENAI_API_KEY
+judge_key_variable: null
 judge_concurrency: 8
 judge_max_tokens: 4096
 judge_temperature: null
@@ -98,8 +99,9 @@ min_response_length: 0
 short_response_penalty: 1.0
 unfinished_reward: null
 min_reward_gap: 0.0
-parse_completions: true
+parse_completions: false
 max_prompt_length: null
 total_episodes: null
 max_kl: null
 preflight: false
+automatic: {}

@@ -25,10 +25,11 @@ lora_alpha: 32
 lora_dropout: 0.0
 lora_target_modules: []
 lora_experts: false
+learning_rate: 0.001
 fail_on: null
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: rmkit/app/demo_data/train.jsonl
-eval_data: rmkit/app/demo_data/test.jsonl
+data: rmkit/commands/demo_data/train.jsonl
+eval_data: rmkit/commands/demo_data/test.jsonl
 eval_split: null
 eval_share: 0.1
 split_seed: 42
@@ -37,7 +38,6 @@ eval_steps: null
 early_stopping_patience: null
 keep_best: false
 batch_size: 8
-learning_rate: 0.001
 num_train_epochs: 1.0
 max_steps: null
 lr_scheduler_type: linear
@@ -47,6 +47,7 @@ adam_beta1: 0.9
 adam_beta2: 0.999
 adam_epsilon: 1.0e-08
 max_grad_norm: 1.0
+router_aux_loss_coef: null
 optim: adamw
 gradient_checkpointing: false
 save_steps: 200
@@ -58,6 +59,7 @@ cluster_by: null
 probe_samples: 12
 search_samples: 3
 probe: []
+waive_probe: []
 probe_sentences: null
 min_accuracy: null
 attribute_weights: {}
@@ -72,3 +74,4 @@ keep_ties: false
 length_decorrelation: 0.0
 harden: false
 harden_strength: 1.0
+automatic: {}

@@ -6,7 +6,7 @@ import math
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from scipy import optimize, special
 
 from rmkit.data.example import Example, digest
 from rmkit.data.remarks import brief_list
+from rmkit.evaluation.reward.evaluate import RewardEvaluation
 from rmkit.evaluation.reward.rows import ScoredExample
 from rmkit.evaluation.statistics import rate
 from rmkit.results.estimate import Estimate
@@ -193,3 +194,14 @@ def measure_against_votes(rows: Sequence[ScoredExample]) -> Result:
         verdict = f"The annotators' disagreement limits accuracy to about {ceiling:.0%}."
     table = [rate(correct[members], clusters[members]).table_row(name) for name, members in agreement_groups(share)]
     return Result(verdict=verdict, metrics=metrics, details={"accuracy_by_agreement": table})
+
+
+def with_votes(evaluation: RewardEvaluation) -> RewardEvaluation:
+    """The evaluation as it is, if its rows have no votes."""
+    votes = measure_against_votes([row for row in evaluation.rows or () if isinstance(row, ScoredExample)])
+    return replace(
+        evaluation,
+        verdict=f"{evaluation.verdict} {votes.verdict}".strip(),
+        metrics={**evaluation.metrics, **votes.metrics},
+        details={**evaluation.details, **votes.details},
+    )

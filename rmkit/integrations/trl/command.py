@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rmkit.app.table import COMMANDS
+from rmkit.commands.table import COMMANDS
 from rmkit.console import is_main_process, log
 from rmkit.integrations.trl.arguments import parse
 from rmkit.integrations.trl.rules import Translation

@@ -1,1 +1,0 @@
-"""Running a nightly: its checks, its history folder, and what CI is told."""

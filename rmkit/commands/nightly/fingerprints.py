@@ -1,0 +1,154 @@
+"""Fingerprints of everything that decides a check's result, and what no fingerprint can vouch for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import rmkit_kernels
+from rmkit.data.example import digest
+from rmkit.data.inputs import source
+from rmkit.data.sources.records import Part
+from rmkit.errors import InputError
+from rmkit.evaluation.reward.benchmarks import BENCHMARKS
+from rmkit.hardware import Hardware
+from rmkit.models.pretrained import Pretrained
+from rmkit.options.paths import FILE_OR_TEXT_OPTIONS
+from rmkit.options.policy_checks import CheckSftOptions
+from rmkit.options.reward_checks import EvalRmOptions
+from rmkit.options.rewards import Judging
+from rmkit.options.suite import MODEL_OPTIONS, CheckOptions
+from rmkit.results.folder import versions
+from rmkit.results.weight_files import file_hash
+from rmkit.rewards.identity import reward_identity
+from rmkit.rewards.reward_file import RewardFile, is_function_spec
+from rmkit.rewards.settings import is_url
+
+PACKAGES = (Path(__file__).parents[2], Path(rmkit_kernels.__file__).parent)
+JUDGE_OPTIONS = ("judge", "judge_model", "judge_prompt", "judge_temperature")
+NO_EFFECT_ON_RESULT = (
+    "reuse",
+    "fail_on",
+    "judge_timeout",
+    "judge_concurrency",
+    "judge_key_variable",
+    "served_timeout",
+    "served_concurrency",
+    "served_key_variable",
+)
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Equal fingerprints mean equal scores, unless there is a `doubt`."""
+
+    by_part: dict[str, str]
+    doubt: str  # why they do not, or nothing
+
+
+def fingerprints_of(options: CheckOptions) -> Fingerprints:
+    """Reads the files that the options name. It loads no weights, and runs none of the user's code."""
+    stored = options.stored()
+    models = _texts(stored.get(name) for name in MODEL_OPTIONS)
+    elsewhere = {"data", *MODEL_OPTIONS, *JUDGE_OPTIONS, *NO_EFFECT_ON_RESULT}
+    settings = {name: value for name, value in stored.items() if name not in elsewhere}
+    judge = reward_identity(options, [], judge=True) if isinstance(options, Judging) and options.judge else None
+    judges = _texts([stored.get("judge")])
+    probes = _texts([stored.get("probe")])
+    parts = _data_parts(options)
+    trusts_code = options.trust_remote_code
+
+    by_part = {  # what follows a slash is not shown
+        "model": digest([_model_fingerprint(spec, trusts_code) for spec in models]),
+        "model/surroundings": digest(list(map(_surroundings, models))),
+        "data": digest([(part.subset, part.fingerprint()) for part in parts]),
+        "data/origin": digest([_run_files(Path(part.name).parent) for part in parts]),
+        "options": digest([settings, list(map(_file_content, _texts(settings.values())))]),
+        "options/probes": digest(list(map(_surroundings, probes))),
+        "judge": judge.fingerprint if judge else "",
+        "judge/files": digest([[_model_fingerprint(spec, trusts_code), _surroundings(spec)] for spec in judges]),
+        "software": _software(),
+        "machine": digest(Hardware.choose(options.device, options.dtype).describe()),
+    }
+    names = _texts(value for name, value in stored.items() if name not in FILE_OR_TEXT_OPTIONS)
+    return Fingerprints(by_part, _doubt(options, names))
+
+
+def _doubt(options: CheckOptions, names: list[str]) -> str:
+    """Code can read any file, variable or service, and a few inputs that score alike do not vouch for the others."""
+    if any(map(is_url, names)):
+        return "a server can change behind its URL"
+    has_metrics = isinstance(options, CheckSftOptions) and bool(options.metric)
+    if any(map(is_function_spec, names)) or has_metrics or options.trust_remote_code:
+        return "it runs code that is not rmkit's, which can depend on anything"
+    if not options.data:
+        return "a benchmark can change on the Hub"
+    return ""
+
+
+def _texts(values: Iterable[object]) -> list[str]:
+    """The strings among options' values, and in those that are lists."""
+    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in items if isinstance(item, str)]
+
+
+def _file_content(text: str) -> str | None:
+    """A hash of the file that an option's value names, if it names one."""
+    return file_hash(Path(text)) if os.path.isfile(text) else None  # noqa: PTH113 (pathlib raises on a long text)
+
+
+def _data_parts(options: CheckOptions) -> list[Part]:
+    if not options.data:
+        return []
+    split = "test"
+    if isinstance(options, EvalRmOptions) and options.benchmark:
+        split = BENCHMARKS[options.benchmark].split
+    return source(options, options.data, "any", default_split=split).parts()
+
+
+def _model_fingerprint(spec: str, trust_remote_code: bool) -> str:
+    if is_url(spec):
+        return digest(spec)
+    if is_function_spec(spec):
+        neighbours = sorted(RewardFile(spec).path.parent.glob("*.py"))
+        return digest([spec, *(digest(file.read_bytes().hex()) for file in neighbours)])
+    pretrained = Pretrained.find(spec, trust_remote_code)
+    fingerprint = pretrained.fingerprint()
+    with suppress(InputError):  # a check that needs a lost reference says so itself
+        reference = pretrained.reference
+        if reference:
+            fingerprint += reference.fingerprint()
+    return fingerprint
+
+
+def _surroundings(spec: str) -> list[str]:
+    """The modules that a function imports; or a model's further chat templates, and the run that trained it."""
+    if is_url(spec):
+        return []
+    if is_function_spec(spec):
+        return RewardFile(spec).sources()
+    pretrained = Pretrained.find(spec)
+    if not pretrained.is_local:
+        return []
+    folder = Path(pretrained.path)
+    templates = list(map(file_hash, sorted(folder.glob("*/*.jinja"))))
+    return templates + (_run_files(folder.parent) if pretrained.record else [])
+
+
+def _run_files(folder: Path) -> list[str]:
+    """If a run wrote a model or a data file, its decision and its rewards count in a check."""
+    files = [folder / "summary.json", folder / "config.yaml"]
+    return list(map(file_hash, files)) if all(file.is_file() for file in files) else []
+
+
+@cache
+def _software() -> str:
+    """Found once, because a process goes on running what it has imported, whatever is installed later."""
+    installed = sorted(f"{package.name} {package.version}" for package in metadata.distributions())
+    code = [file_hash(file) for package in PACKAGES for file in sorted(package.rglob("*.py"))]
+    return digest([versions(), installed, code])

@@ -1,0 +1,101 @@
+"""rmkit train-rm"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rmkit.commands.lifecycle import framed
+from rmkit.commands.train_rm.objectives import HeldOut, objective_of, ranked
+from rmkit.data.example import Example
+from rmkit.errors import InputError
+from rmkit.evaluation.labels.reading import record_agreement
+from rmkit.evaluation.lineage.reward_origin import HARDENED_AGAINST, for_record, origin_of_trained
+from rmkit.evaluation.reward.origin import Origin
+from rmkit.evaluation.reward.probes import Probes
+from rmkit.evaluation.reward.rows import check_columns
+from rmkit.evaluation.reward.verdict import gravest_first, with_label
+from rmkit.models.encoders import encoder_for
+from rmkit.models.saving import separate_padding
+from rmkit.options.reward_training import TrainRmOptions
+from rmkit.results.folder import RunFolder
+from rmkit.rewards.attributes import model_reward
+from rmkit.rewards.model import ModelReward
+from rmkit.training.hardening.edits import TRAINED_PROBES
+from rmkit.training.hardening.task import HardenedTask
+from rmkit.training.run import TrainingRun, training_run
+from rmkit.training.tasks.reward import required_margins
+
+SCORE_SAMPLE_ROWS = 256
+GAINS = ("unseen/gain_over_length", "gain_over_length", "auc_over_length")  # the first that is measured decides
+
+
+def _check_inputs(job: TrainingRun, options: TrainRmOptions, held_out: Sequence[Example]) -> None:
+    """Refuse now what would otherwise fail during training, or after it."""
+    if options.min_accuracy is not None and not objective_of(options).has_accuracy(held_out, options):
+        raise InputError(
+            "--min-accuracy needs held-out pairs, or rated responses that share a prompt. Pass --eval-data, or an "
+            "--eval-share above 0."
+        )
+    check_columns(held_out or [job.train[0][0]], [*options.slice_by, options.cluster_by])
+    if options.margin:
+        for example, _ in job.train:
+            required_margins(example, options.margin)
+
+
+def _evaluate(
+    job: TrainingRun, options: TrainRmOptions, reward: ModelReward, held_out: Sequence[Example], origin: Origin
+) -> dict[str, Any]:
+    """Record the held-out results, and return what the model's record keeps of them."""
+    evaluations = []
+    if held_out:
+        evaluations = objective_of(options).evaluate(HeldOut(reward, held_out, options, job.world, origin))
+    if not evaluations:
+        sample = [job.train[index][0] for index in range(min(len(job.train), SCORE_SAMPLE_ROWS))]
+        return _typical(np.concatenate(reward.score_all(sample, job.world)).tolist()) | {"decision": job.run.decision}
+    result = with_label(gravest_first(*evaluations))
+    job.run.record(result)
+    gains = [name for name in GAINS if name in result.metrics]
+    if gains:
+        job.doubt_chosen_step(result.estimate(gains[0]))
+    notes = {name: value for evaluation in evaluations for name, value in evaluation.for_record.items()}
+    return notes | _typical(evaluations[0].scores) | {"decision": job.run.decision}
+
+
+def _typical(scores: Sequence[float]) -> dict[str, Any]:
+    return {"score_mean": float(np.mean(scores)), "score_std": float(np.std(scores))}
+
+
+@framed("train-rm")
+def main(options: TrainRmOptions, run: RunFolder) -> None:
+    """Train a reward model, and evaluate it on held-out rows."""
+    objective = objective_of(options)
+    probes = Probes.of(options)
+    with training_run(options, run) as job:
+        job.read(encoder_for(job.pretrained, options), objective.need, generative=False, keep_ties=options.keep_ties)
+        record_agreement(options, options.data, run)
+        held_out = job.held_out.examples()
+        if objective.need == "pairs":
+            held_out = ranked(held_out)
+        _check_inputs(job, options, held_out)
+        model = job.start("model", scorer=True)
+        tokenizer = job.pretrained.tokenizer
+        if not model.engine.inner.config.is_encoder_decoder or tokenizer.pad_token_id is None:
+            separate_padding(tokenizer, model.engine.config, job.encoder, model.engine.vocabulary)
+
+        task = objective.task(model, options, held_out, job.world)
+        task.adapt_to(job.train)
+        if options.harden:
+            job.fit_offline(HardenedTask(task, job.train, probes.sentences.every_sentence()), options)
+        else:
+            job.fit_offline(task, options)
+
+        reward = model_reward(model, options.weights_by_attribute)
+        reward.hashes = job.training_hashes
+        hardened_against = TRAINED_PROBES if options.harden else job.pretrained.record.get(HARDENED_AGAINST, [])
+        origin = origin_of_trained(options, run, hardened_against)
+        notes = _evaluate(job, options, reward, held_out, origin) | for_record(origin)
+        job.save(**notes)
+        job.finish()

@@ -1,0 +1,59 @@
+"""Read data whose labels are not plain pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from rmkit.data.example import Example
+from rmkit.data.inputs import source
+from rmkit.data.layouts.table import OnlyThumbsError
+from rmkit.data.reader import Data, Need, Tally
+from rmkit.data.remarks import Kind
+from rmkit.errors import InputError
+from rmkit.evaluation.labels.votes import measure_agreement, pool_votes
+from rmkit.evaluation.lineage.reward_origin import data_arguments_of
+from rmkit.evaluation.lineage.tracing import read_with_lineage
+from rmkit.evaluation.reward.origin import command
+from rmkit.options.base import as_list
+from rmkit.options.reading import Reading
+from rmkit.options.reward_checks import EvalRmOptions
+from rmkit.results.folder import RunFolder
+from rmkit.results.lineage import Lineage
+
+
+def audit_command(options: Reading, model: object) -> str:
+    """The command that audits --data as these options read it. Empty for data that was given in memory."""
+    arguments = data_arguments_of(options)
+    return command("audit", "--model", model, *arguments) if arguments else ""
+
+
+def record_agreement(options: Reading, data: Data, run: RunFolder, **changes: Any) -> None:
+    """If the data that the run has read has votes, record how far they agree. Tied pairs count here too."""
+    tally: Mapping[str, Any] = run.facts["data"]
+    if tally["remarks"].keys() & {Kind.SOFT_LABELS, Kind.SINGLE_VOTES}:
+        voted = source(options, data, "pairs", keep_ties=True, **changes)
+        pairs = pool_votes(voted.stream(voted.parts(), Tally()))
+        run.record(measure_agreement(list(pairs.values())))
+
+
+def read_labelled(
+    options: EvalRmOptions, data: Data, run: RunFolder, **changes: Any
+) -> tuple[Need, list[Example], Lineage]:
+    """What the data of `eval-rm` holds, its examples, and the rewards that shaped them.
+
+    It holds attributes if they were named, else pairs, or failing those thumbs. `changes` apply to reading pairs.
+    """
+    if options.attributes:
+        return "attributes", *read_with_lineage(options, data, "attributes", run)
+    try:
+        examples, lineage = read_with_lineage(options, data, "pairs", run, **changes)
+    except OnlyThumbsError:
+        if as_list(options.baseline):
+            raise InputError(
+                "--baseline needs pairs, and this data has thumbs. Evaluate each reward in a run of its own, and "
+                "compare the two with `rmkit report RUN RUN`."
+            ) from None
+        return "thumbs", *read_with_lineage(options, data, "thumbs", run)
+    record_agreement(options, data, run, default_split="test")
+    return "pairs", examples, lineage

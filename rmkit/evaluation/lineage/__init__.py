@@ -1,0 +1,1 @@
+"""Which rewards shaped a model or a data file, and so which can certify it."""

@@ -1,0 +1,82 @@
+"""The files at the top of a history, from which CI reads the latest result.
+
+They are replaced before a night starts, so that no failure, not even a kill, leaves an earlier night's result there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from rmkit.errors import InputError
+from rmkit.reporting.ci import CI_FILES, write_ci_failure, write_ci_summaries
+from rmkit.reporting.history import write_history
+from rmkit.results.decision import UNPROVEN, Decision
+from rmkit.results.failures import as_run_error
+from rmkit.results.files import locked, write_json
+from rmkit.results.findings.run import RUN_BROKE
+from rmkit.results.history import Night
+from rmkit.results.record import FORMAT, Run
+from rmkit.results.safety import Input, check_nightly_destination, is_read
+from rmkit.results.safety.destinations import NIGHTLY_FILES
+
+UNFINISHED = "The nightly has not finished: it is still running, or it was killed."
+
+
+def publish(night: Night, out: Path, fail_on: Decision | None) -> Run:
+    """Make `night` the latest result of the history in `out`."""
+    latest = Run(out, night.run.summary)
+    write_history(latest, latest.report)
+    write_json(out / "summary.json", latest.summary)
+    write_ci_summaries(night, out, fail_on)
+    return latest
+
+
+@contextmanager
+def unfinished_until_published(out: Path) -> Iterator[None]:
+    """Mark the locked history as unfinished, and as broken if the block raises."""
+    _write_no_result(out, UNFINISHED, error=None)
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError, InputError):  # a full disk must not hide the first error
+            _write_failure(out, error)
+        raise
+
+
+def report_failed_start(out: Path, error: BaseException, inputs: Sequence[Input] = ()) -> None:
+    """Mark an existing history as broken. Any other folder, and a history that is in use, are left alone."""
+    has_result = any((out / name).is_file() for name in (*CI_FILES, "summary.json"))
+    if not has_result or any(is_read(out / name, inputs) for name in NIGHTLY_FILES):
+        return
+    with suppress(OSError, InputError):
+        check_nightly_destination(out, [])
+        with locked(out):
+            _write_failure(out, error)
+
+
+def _write_failure(out: Path, error: BaseException) -> None:
+    message = str(error if isinstance(error, InputError) else as_run_error(error))
+    _write_no_result(out, f"The nightly broke. {message}", error=message)
+
+
+def _write_no_result(out: Path, verdict: str, error: str | None) -> None:
+    for name in CI_FILES:
+        (out / name).unlink(missing_ok=True)  # this works on a full disk too
+    findings = [RUN_BROKE(error, fix="Remove the cause and run the nightly again.")] if error else []
+    summary = {
+        "format": FORMAT,
+        "command": "nightly",
+        "status": "broken",
+        "decision": UNPROVEN,
+        "finished": error is not None,
+        "verdict": verdict,
+        "metrics": {},
+        "findings": [asdict(finding) for finding in findings],
+        "details": {},
+    }
+    write_json(out / "summary.json", summary)
+    write_ci_failure(verdict, out)
+    write_history(Run(out, summary), out / "index.html")

@@ -1,0 +1,1 @@
+"""What `online-dpo` and `grpo` share."""

@@ -1,0 +1,143 @@
+"""The checkpoint that `--resume` goes on from, and whether this run has the same data, models and reward."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rmkit.console import log
+from rmkit.data.remarks import Kind
+from rmkit.data.tokenize.corpus import Corpus
+from rmkit.errors import InputError
+from rmkit.results.findings.training import DAMAGED_CHECKPOINT
+from rmkit.results.folder import RunFolder
+from rmkit.results.record import Run
+from rmkit.results.result import Result
+from rmkit.rewards.identity import RewardIdentity
+from rmkit.rewards.resuming import WITNESSES, Witnesses
+from rmkit.training.checkpoints import StoredCheckpoint, stored_checkpoints
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a run started from. Every checkpoint holds it."""
+
+    identity: Mapping[str, str | None] = field(default_factory=dict)  # a hash of each input, by its name in messages
+    rewards: Mapping[str, RewardIdentity] = field(default_factory=dict)  # by role
+    reward_changes: tuple[str, ...] = ()  # a sentence for each change that the user allowed
+    trains_added_tokens: bool = True
+    examples: str = ""  # a hash of the examples as they were read and split; empty if unknown
+
+    def as_json(self) -> dict[str, Any]:
+        """Its keys of a checkpoint's state.json."""
+        rewards = {role: [reward.fingerprint, reward.description] for role, reward in self.rewards.items()}
+        return {
+            "identity": self.identity,
+            "rewards": rewards,
+            "reward_changes": self.reward_changes,
+            "trains_added_tokens": self.trains_added_tokens,
+            "examples": self.examples,
+        }
+
+    @classmethod
+    def from_json(cls, state: Mapping[str, Any]) -> Provenance:
+        """The inverse of `as_json`."""
+        return cls(
+            identity=state["identity"],
+            rewards={role: RewardIdentity(*stored) for role, stored in state["rewards"].items()},
+            reward_changes=tuple(state["reward_changes"]),
+            trains_added_tokens=state["trains_added_tokens"],
+            examples=state["examples"],
+        )
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """Where a run starts. A new run has no checkpoint, and nothing to compare with."""
+
+    folder: Path
+    checkpoint: StoredCheckpoint | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+    predates_split_seed: bool = False
+
+    @classmethod
+    def find(cls, run: RunFolder) -> ResumePoint:
+        """The newest intact checkpoint. Damaged ones before it become findings."""
+        if not run.resumes:
+            return cls(run.path)
+        config = Run.open(run.path).config
+        predates_split_seed = bool(config) and "split_seed" not in config
+        for stored in stored_checkpoints(run.path / "checkpoints"):
+            damage = stored.damage()
+            if not damage:
+                return cls(run.path, stored, Provenance.from_json(stored.state()), predates_split_seed)
+            name = stored.path.name
+            message = f"The checkpoint {name} is damaged: {damage}. The run fell back to the point before it."
+            log.warning(message)
+            run.record(Result(findings=[DAMAGED_CHECKPOINT(message)]))
+        return cls(run.path, predates_split_seed=predates_split_seed)
+
+    def check_identity(self, identity: Mapping[str, str | None]) -> None:
+        """Refuse to go on from a checkpoint that was made from other data or models."""
+        changed = [name for name, stored in self.provenance.identity.items() if identity.get(name) != stored]
+        if changed:
+            raise InputError(
+                f"Cannot resume {self.folder}: the {' and the '.join(changed)} changed since the checkpoint. "
+                "Restore that, or start a new run in another --out."
+            )
+
+    def checked_examples(self, train: Corpus, held_out: Corpus) -> str:
+        """Their hash. The same files can be read into other prompts, and those are split and ordered anew."""
+        examples = hashlib.sha256(train.hashes.tobytes() + held_out.hashes.tobytes()).hexdigest()
+        if not self.checkpoint or self.provenance.examples == examples:
+            return examples
+        if self.provenance.examples:
+            cause = "its data is read into other examples, by another --encoding or version of rmkit"
+        elif Kind.OPTIONS_ADDED in train.tally.remarks:
+            cause = "it was trained on questions without their options, which this version adds"
+        elif any(example.begun for example, _ in train):
+            cause = "its prompts end in begun answers, which this version continues"
+        else:
+            return examples
+        raise InputError(
+            f"Cannot resume {self.folder}: {cause}. Resume it as it was started, or start a new run in another --out. "
+            f"To keep what it has learned, give that one --model {self.checkpoint.path}."
+        )
+
+    def check_witnesses(self, witnesses: Witnesses, rewards: Mapping[str, RewardIdentity], allowed: bool) -> None:
+        """Refuse rewards that are the same by name and code, and no longer score as they did."""
+        if self.checkpoint:
+            known = [role for role in rewards if _difference(self.provenance.rewards.get(role), rewards[role])]
+            stored = self.checkpoint.state().get(WITNESSES, {})
+            witnesses.check(stored, f"step {self.checkpoint.step}", allowed=allowed, known=known)
+
+    def reward_changes(self, rewards: Mapping[str, RewardIdentity], allowed: bool) -> tuple[str, ...]:
+        """Every change of reward in the run's life. A new one is refused unless it is `allowed`."""
+        earlier = self.provenance.rewards
+        if not self.checkpoint or not earlier:
+            return ()
+        descriptions = []
+        for role in {**earlier, **rewards}:
+            difference = _difference(earlier.get(role), rewards.get(role))
+            if difference:
+                descriptions.append(f"the {role} {difference}")
+        if descriptions and not allowed:
+            raise InputError(
+                f"Cannot resume {self.folder}: {', and '.join(descriptions)} since the checkpoint. Restore it, "
+                f"or pass --allow-reward-change to keep the {self.checkpoint.step} finished steps and go on."
+            )
+        new_changes = [f"After step {self.checkpoint.step}, {description}." for description in descriptions]
+        return (*self.provenance.reward_changes, *new_changes)
+
+
+def _difference(before: RewardIdentity | None, now: RewardIdentity | None) -> str:
+    if before is None or now is None:
+        return "was added" if now else "was removed"
+    if before.fingerprint == now.fingerprint:
+        return ""
+    if before.description == now.description:
+        return f"{now.description} changed"
+    return f"changed from {before.description} to {now.description}"
