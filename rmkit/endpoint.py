@@ -135,7 +135,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Response:
+class HttpResponse:
     """What a server said to a request, after any retries."""
 
     request: Request
@@ -179,7 +179,7 @@ def _trusted_certificates() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-Start = Callable[[Request], Future[Response]]
+Start = Callable[[Request], Future[HttpResponse]]
 
 
 class Endpoint:
@@ -198,17 +198,17 @@ class Endpoint:
         self._key = ApiKey(key_variable(self._address, role, key_option))
 
     def send(
-        self, requests: Sequence[Request], read: Callable[[Response], T], concurrency: int = 1, what: str = ""
+        self, requests: Sequence[Request], read: Callable[[HttpResponse], T], concurrency: int = 1, what: str = ""
     ) -> list[T]:
         """What `read` makes of each response, in order. It gets them as they arrive; an error cancels the rest."""
         if not requests:
             return []
         what = what or f"{len(requests)} {self._role.gives}s"
-        positions: dict[Future[Response], int] = {}
+        positions: dict[Future[HttpResponse], int] = {}
         results: dict[int, T] = {}
         with self.connect(concurrency) as start:
 
-            def started() -> Iterator[Future[Response]]:
+            def started() -> Iterator[Future[HttpResponse]]:
                 for position, request in enumerate(requests):
                     future = start(request)
                     positions[future] = position
@@ -223,7 +223,7 @@ class Endpoint:
     @contextmanager
     def connect(self, concurrency: int) -> Iterator[Start]:
         """Gives a function that starts a request. Leaving the block cancels those that are still in flight."""
-        futures: set[Future[Response]] = set()
+        futures: set[Future[HttpResponse]] = set()
         # A client for each slot: the work of httpx's pool grows with the square of its connections.
         idle: list[httpx.AsyncClient] = []
         with (
@@ -232,7 +232,7 @@ class Endpoint:
         ):
             slots = portal.call(anyio.Semaphore, concurrency)
 
-            async def respond(request: Request) -> Response:
+            async def respond(request: Request) -> HttpResponse:
                 async with slots:
                     client = idle.pop() if idle else await clients.enter_async_context(self._client())
                     try:
@@ -240,7 +240,7 @@ class Endpoint:
                     finally:
                         idle.append(client)
 
-            def start(request: Request) -> Future[Response]:
+            def start(request: Request) -> Future[HttpResponse]:
                 future = portal.start_task_soon(respond, request)
                 futures.add(future)
                 future.add_done_callback(futures.discard)
@@ -263,7 +263,7 @@ class Endpoint:
             limits=httpx.Limits(max_keepalive_connections=1 if self.retries else 0),
         )
 
-    async def _within_timeout(self, client: httpx.AsyncClient, request: Request) -> Response:
+    async def _within_timeout(self, client: httpx.AsyncClient, request: Request) -> HttpResponse:
         with anyio.move_on_after(self.timeout):
             return await self._retried(client, request)
         raise RunError(
@@ -271,7 +271,7 @@ class Endpoint:
             f"Check the server and its load, or raise {self._role.flag}-timeout."
         )
 
-    async def _retried(self, client: httpx.AsyncClient, request: Request) -> Response:
+    async def _retried(self, client: httpx.AsyncClient, request: Request) -> HttpResponse:
         for attempt in range(self.retries):
             pause = min(FIRST_PAUSE_SECONDS * 2**attempt, LONGEST_PAUSE_SECONDS) * random.uniform(0.75, 1)
             try:
@@ -286,7 +286,7 @@ class Endpoint:
         response, _ = await self._attempt(client, request)
         return response
 
-    async def _attempt(self, client: httpx.AsyncClient, request: Request) -> tuple[Response, float]:
+    async def _attempt(self, client: httpx.AsyncClient, request: Request) -> tuple[HttpResponse, float]:
         """The response, and the seconds that it asks a client to wait, or 0."""
         try:
             if request.body is None:
@@ -299,7 +299,7 @@ class Endpoint:
         else:
             asked = got.headers.get("Retry-After", "")
             pause = float(asked) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked) else 0.0
-            return Response(request, got.status_code, self._key.removed_from(got.text)), pause
+            return HttpResponse(request, got.status_code, self._key.removed_from(got.text)), pause
         # Raised out here, because the library's exception may quote the server, and must not stay attached.
         raise UnreachableError(f"{self.name} cannot be reached, or broke off ({cause}). Check that it is running.")
 
@@ -308,7 +308,7 @@ class Endpoint:
         return self._key.redacted(text)
 
     def error(
-        self, response: Response, advice: str = "", kind: type[InputError | RunError] = InputError
+        self, response: HttpResponse, advice: str = "", kind: type[InputError | RunError] = InputError
     ) -> InputError | RunError:
         """What to raise for a response that is of no use. `advice` and `kind` are for a fault of the request itself."""
         asks_for_key = response.status == 400 and not self._key.is_set and ASKS_FOR_KEY.search(response.text)
@@ -323,7 +323,7 @@ class Endpoint:
             return RunError(f"{answered}{tried} Check {check}. {advice if kind is RunError else ''}".strip())
         return kind(f"{answered} {advice}".strip())
 
-    def _key_advice(self, response: Response) -> str:
+    def _key_advice(self, response: HttpResponse) -> str:
         variable = self._key.variable
         if self._key.is_set:
             return f"{self.name} refused the key in {variable} ({response.status}): {self.quoted(response.text)}"
@@ -346,7 +346,7 @@ def _parsed(url: str) -> httpx.URL:
     raise InputError(f"{url} is not a valid URL. It should look like http://localhost:8000/v1.")
 
 
-def _cancel(futures: set[Future[Response]]) -> None:
+def _cancel(futures: set[Future[HttpResponse]]) -> None:
     """Run on the event loop, so that no waiting request can take the slot of one that was just cancelled."""
     for future in list(futures):
         future.cancel()

@@ -14,7 +14,7 @@ import yaml
 from rmkit import endpoint
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
-from rmkit.endpoint import GENERATOR, JUDGE, POLICY, REWARD, Endpoint, Request, Response, key_variable
+from rmkit.endpoint import GENERATOR, JUDGE, POLICY, REWARD, Endpoint, HttpResponse, Request, key_variable
 from rmkit.errors import InputError, RunError
 from rmkit.evaluation.served.policy import ServedPolicy
 from rmkit.generation.samples import Sampling
@@ -171,7 +171,7 @@ def test_an_echoed_key_is_in_no_error(role, status):
 def test_an_echoed_key_is_in_no_answer_and_a_placeholder_key_leaves_answers_whole(transport, monkeypatch):
     def answer(text):
         transport.handler = lambda request: httpx.Response(200, text=json.dumps(text).replace("/", r"\/"))
-        return Endpoint("http://example.test", POLICY, "MY_KEY").send([Request("/")], Response.json)[0]
+        return Endpoint("http://example.test", POLICY, "MY_KEY").send([Request("/")], HttpResponse.json)[0]
 
     assert answer(f"Yours is {KEY}.") == "Yours is [key]."
     monkeypatch.setenv("MY_KEY", "EMPTY")

@@ -17,7 +17,7 @@ from rmkit.evaluation.lineage.independence import (
 )
 from rmkit.evaluation.lineage.seen_prompts import trained_prompts
 from rmkit.evaluation.lineage.tracing import as_reward, model_lineage, read_with_lineage, reward_lineage
-from rmkit.evaluation.policy.baseline import Contest, compare_with_baseline, reference_candidates
+from rmkit.evaluation.policy.baseline import PairedAnswers, compare_with_baseline, reference_candidates
 from rmkit.evaluation.policy.conclusion import Bars
 from rmkit.evaluation.policy.examination import examine, examine_against_references
 from rmkit.models.pretrained import Pretrained
@@ -79,11 +79,11 @@ def main(options: CompareOptions, run: RunFolder) -> None:
         related = may_descend_from(policy.pretrained, baseline.pretrained)
         theirs, ours = baseline.answer_and_read(examples, answers, same_vocabulary=related)
         examination = examine(examples, theirs, ours, before_is_ancestor=related)
-        contest = Contest(examples, answers, theirs.answers, "the baseline", examination)
+        contest = PairedAnswers(examples, answers, theirs.answers, "the baseline", examination)
     else:
         references = reference_candidates(examples, policy.pretrained.tokenizer if policy.pretrained else None)
         examination = examine_against_references(examples, answers)
-        contest = Contest(examples, answers, references, "the reference answers", examination)
+        contest = PairedAnswers(examples, answers, references, "the reference answers", examination)
     run.record(compare_with_baseline(contest, reward, runtime.world, bars, options.min_win_rate))
     if policy.pretrained:
         uphold_record(policy.pretrained, run)

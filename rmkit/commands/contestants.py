@@ -9,7 +9,7 @@ from rmkit.data.example import Example
 from rmkit.errors import InputError
 from rmkit.evaluation.policy.examination import Side
 from rmkit.evaluation.policy.likelihood import Reader
-from rmkit.evaluation.policy.rows import Candidate
+from rmkit.evaluation.policy.rows import ComparedAnswer
 from rmkit.evaluation.rendering import check_rendering
 from rmkit.evaluation.sampling import sample_one_each
 from rmkit.evaluation.served.policy import ServedPolicy
@@ -55,7 +55,7 @@ class ServedContestant:
         """All of them: only the server can tell."""
         return list(examples)
 
-    def answer(self, examples: Sequence[Example]) -> list[Candidate]:
+    def answer(self, examples: Sequence[Example]) -> list[ComparedAnswer]:
         """One answer to each example."""
         options = self._options
         sampling = Sampling(options.max_new_tokens, (), options.temperature, options.top_k, options.top_p)
@@ -63,7 +63,7 @@ class ServedContestant:
         return [replies[0].candidate(example) for example, replies in zip(examples, groups, strict=True)]
 
     def answer_and_read(
-        self, examples: Sequence[Example], rival: Sequence[Candidate], *, same_vocabulary: bool
+        self, examples: Sequence[Example], rival: Sequence[ComparedAnswer], *, same_vocabulary: bool
     ) -> tuple[Side, Side]:
         """Its own side and the rival's. A server gives no likelihoods."""
         return Side(self.answer(examples)), Side(rival)
@@ -85,14 +85,14 @@ class LocalContestant:
         kept = {prompt.example_id for prompt in check_rendering(run, self._encoder, prompts, self._options)}
         return [example for example in examples if example.example_id in kept]
 
-    def answer(self, examples: Sequence[Example]) -> list[Candidate]:
+    def answer(self, examples: Sequence[Example]) -> list[ComparedAnswer]:
         """One answer to each example. All contestants draw the same noise, which makes the paired test tighter."""
         answers = self._sample(self._start(), examples)
         self._runtime.release()
         return answers
 
     def answer_and_read(
-        self, examples: Sequence[Example], rival: Sequence[Candidate], *, same_vocabulary: bool
+        self, examples: Sequence[Example], rival: Sequence[ComparedAnswer], *, same_vocabulary: bool
     ) -> tuple[Side, Side]:
         """Its own side and the rival's, each with the likelihoods that this model gives it."""
         model = self._start()
@@ -111,12 +111,12 @@ class LocalContestant:
         in_4bit = self._options.load_in_4bit or self.pretrained.trained_in_4bit
         return self._runtime.start(self._role, self.pretrained, encoder, in_4bit=in_4bit)
 
-    def _sample(self, model: Model, examples: Sequence[Example]) -> list[Candidate]:
+    def _sample(self, model: Model, examples: Sequence[Example]) -> list[ComparedAnswer]:
         options = self._options
         sampling = model.sampling(options)
         label = f"Sampling the {self._role}"
         answers = sample_one_each(model, examples, sampling, options.seed, self._runtime.world, label)
-        return [Candidate.sampled(answer) for answer in answers]
+        return [ComparedAnswer.sampled(answer) for answer in answers]
 
 
 Contestant = LocalContestant | ServedContestant

@@ -21,7 +21,7 @@ from rmkit.results.safety import check_page_destination
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Drawn(Run):
+class DrawnRun(Run):
     """A run, with the page that was just drawn of it."""
 
     page: Path
@@ -92,4 +92,4 @@ def main(options: ReportOptions) -> Run:
         write_nightly_page(first, page)
     else:
         write_report(first, page)
-    return Drawn(first.path, first.summary, page=page, comparison=comparison)
+    return DrawnRun(first.path, first.summary, page=page, comparison=comparison)

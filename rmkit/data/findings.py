@@ -25,7 +25,7 @@ DROP_FIXES = {
 }
 
 
-class Wording(NamedTuple):
+class RemarkWording(NamedTuple):
     """The texts may hold {subjects}, {subject} (the first of them) and {ranked_by}."""
 
     code: FindingCode
@@ -35,110 +35,116 @@ class Wording(NamedTuple):
 
 
 WORDINGS = {
-    Kind.ENCODING: Wording(codes.FILE_ENCODING, "The text is read as {subjects}, not as UTF-8"),
-    Kind.GUESSED_ENCODING: Wording(
+    Kind.ENCODING: RemarkWording(codes.FILE_ENCODING, "The text is read as {subjects}, not as UTF-8"),
+    Kind.GUESSED_ENCODING: RemarkWording(
         codes.FILE_ENCODING, "The text is not UTF-8. Its encoding is guessed to be {subjects}", "warning"
     ),
-    Kind.MERGED_CELLS: Wording(codes.MERGED_CELLS, "The sheet has merged cells; a value applies to each row it covers"),
-    Kind.UNUSED_PART: Wording(
+    Kind.MERGED_CELLS: RemarkWording(
+        codes.MERGED_CELLS, "The sheet has merged cells; a value applies to each row it covers"
+    ),
+    Kind.UNUSED_PART: RemarkWording(
         codes.UNUSED_FIELD, "Not read: {subjects}", fix="If it is needed, move it into the rows or into its own file."
     ),
-    Kind.UNUSED_COLUMN: Wording(
+    Kind.UNUSED_COLUMN: RemarkWording(
         codes.UNUSED_FIELD, "These columns could change the meaning, and are not used: {subjects}"
     ),
-    Kind.SPARE_COLUMN: Wording(codes.UNUSED_FIELD, "These columns are not used: {subjects}", "info"),
-    Kind.UNUSED_MARGIN: Wording(
+    Kind.SPARE_COLUMN: RemarkWording(codes.UNUSED_FIELD, "These columns are not used: {subjects}", "info"),
+    Kind.UNUSED_MARGIN: RemarkWording(
         codes.UNUSED_FIELD,
         "The column {subject} is not used",
         "info",
         "To train a reward model with it, pass `train-rm --margin {subject}`.",
     ),
-    Kind.UNUSED_SHARE: Wording(
+    Kind.UNUSED_SHARE: RemarkWording(
         codes.UNUSED_FIELD,
         "The column {subject} is not used",
         "info",
         "If it is the share of the chosen or first response, `train-rm --columns share={subject}` trains on it.",
     ),
-    Kind.UNREAD_VOTES: Wording(
+    Kind.UNREAD_VOTES: RemarkWording(
         codes.UNUSED_FIELD,
         "The column {subject} is not used, because it cannot be read as votes on the two responses",
         "info",
         "If it holds votes, pass `--columns votes={subject}`, and say what they mean with --labels.",
     ),
-    Kind.IGNORED_VOTES: Wording(
+    Kind.IGNORED_VOTES: RemarkWording(
         codes.UNUSED_FIELD,
         "The votes of {subjects} are left out, and the other votes rank those pairs",
         "info",
         "Nothing: --ignore-annotators asks for it.",
     ),
-    Kind.SOFT_LABELS: Wording(
+    Kind.SOFT_LABELS: RemarkWording(
         codes.SOFT_LABELS, "Pairs have votes or soft labels: train-rm learns their share, and dpo only the winner"
     ),
-    Kind.SINGLE_VOTES: Wording(
+    Kind.SINGLE_VOTES: RemarkWording(
         codes.SOFT_LABELS, "A row is one annotator's vote, and rows on the same pair are pooled to measure agreement"
     ),
-    Kind.UNKNOWN_ROLE: Wording(codes.UNKNOWN_ROLE, "Messages have roles that rmkit does not know: {subjects}"),
-    Kind.UNCLEAR_LABEL: Wording(
+    Kind.UNKNOWN_ROLE: RemarkWording(codes.UNKNOWN_ROLE, "Messages have roles that rmkit does not know: {subjects}"),
+    Kind.UNCLEAR_LABEL: RemarkWording(
         codes.UNUSED_FIELD,
         "The column {subject} holds 0 and 1 and is not used, so SFT imitates every answer",
         fix="If 0 marks a bad answer, as in KTO, pass `--columns label={subject}`. Otherwise pass `--columns label=`.",
     ),
-    Kind.UNUSED_KEY: Wording(
+    Kind.UNUSED_KEY: RemarkWording(
         codes.UNUSED_FIELD,
         "These keys of messages could change the meaning, and are not used: {subjects}",
         fix="Move what the model should see into `content`, or remove the key. A turn's weight can only be 0 or 1.",
     ),
-    Kind.SPARE_KEY: Wording(
+    Kind.SPARE_KEY: RemarkWording(
         codes.UNUSED_FIELD,
         "These keys of messages are not used, except by a chat template that knows them: {subjects}",
         "info",
         "Nothing, if they are only metadata.",
     ),
-    Kind.DIFFERENT_TOOLS: Wording(
+    Kind.DIFFERENT_TOOLS: RemarkWording(
         codes.UNUSED_FIELD,
         "A row lists different tools in different places; every response is shown all of them",
         fix="Give each row one list of tools.",
     ),
-    Kind.OTHER_ATTRIBUTES: Wording(
+    Kind.OTHER_ATTRIBUTES: RemarkWording(
         codes.RANKED_BY,
         "Responses are ranked by {ranked_by}, and not by {subjects}",
         fix="To rank by another, pass `--columns score={subject}`.",
     ),
-    Kind.OTHER_LIST_ATTRIBUTES: Wording(
+    Kind.OTHER_LIST_ATTRIBUTES: RemarkWording(
         codes.RANKED_BY,
         "Responses are ranked by {ranked_by}, and not by {subjects}",
         fix="To rank by another, pass `--columns scores={subject}`.",
     ),
-    Kind.SCORES_DISAGREE: Wording(
+    Kind.SCORES_DISAGREE: RemarkWording(
         codes.RANKED_BY,
         "The chosen response has the lower score, and is still taken as the better one",
         fix="Check those rows. Swap their sides if the scores are right.",
     ),
-    Kind.NO_RANKING: Wording(codes.ASSUMED_ORDER, "Nothing ranks the list {subject}, so it is taken as best first"),
-    Kind.UNUSED_RANKING: Wording(
+    Kind.NO_RANKING: RemarkWording(
+        codes.ASSUMED_ORDER, "Nothing ranks the list {subject}, so it is taken as best first"
+    ),
+    Kind.UNUSED_RANKING: RemarkWording(
         codes.ASSUMED_ORDER,
         "The responses are taken as best first, and the numbers in {subjects} are not used",
         fix="Pass `--columns scores={subject}` if higher is better, or `--columns ranks={subject}` if lower is. If the "
         "list is sorted best first, say so with `--columns order=`.",
     ),
-    Kind.CONVENTIONAL_ORDER: Wording(
+    Kind.CONVENTIONAL_ORDER: RemarkWording(
         codes.ASSUMED_ORDER, "The list {subject} is taken as best first, as in LLaMA-Factory", "info"
     ),
-    Kind.SPLIT_AT_SENTENCE: Wording(
+    Kind.SPLIT_AT_SENTENCE: RemarkWording(
         codes.GUESSED_PROMPT, "There is no prompt column, so the sentences that both sides share are the prompt", "info"
     ),
-    Kind.SPLIT_INSIDE_SENTENCE: Wording(
+    Kind.SPLIT_INSIDE_SENTENCE: RemarkWording(
         codes.GUESSED_PROMPT, "There is no prompt column, so the first words that both sides share are the prompt"
     ),
-    Kind.SPEAKER_MARKERS: Wording(codes.SPEAKER_MARKERS, "Prompts with speaker markers are read as turns"),
-    Kind.OPTIONS_ADDED: Wording(codes.OPTIONS_ADDED, "The options in {subject} are listed after the question"),
-    Kind.LATER_QUESTIONS: Wording(
+    Kind.SPEAKER_MARKERS: RemarkWording(codes.SPEAKER_MARKERS, "Prompts with speaker markers are read as turns"),
+    Kind.OPTIONS_ADDED: RemarkWording(codes.OPTIONS_ADDED, "The options in {subject} are listed after the question"),
+    Kind.LATER_QUESTIONS: RemarkWording(
         codes.UNUSED_FIELD,
         "The column {subject} lists several questions, and only the first is asked",
         fix="To ask a later one, give the conversation up to it as messages.",
     ),
-    Kind.ECHOED_PROMPT: Wording(codes.ECHOED_PROMPT, "Every response begins with the prompt, and is kept as written"),
-    Kind.BLANK_RESPONSE: Wording(codes.BLANK_RESPONSE, "A response is blank"),
+    Kind.ECHOED_PROMPT: RemarkWording(
+        codes.ECHOED_PROMPT, "Every response begins with the prompt, and is kept as written"
+    ),
+    Kind.BLANK_RESPONSE: RemarkWording(codes.BLANK_RESPONSE, "A response is blank"),
 }
 
 

@@ -13,8 +13,8 @@ from rmkit.data.layouts.building import build
 from rmkit.data.layouts.choices import add_options, find_nested_question, first_index, letter_answer
 from rmkit.data.layouts.fields import Fields, dig
 from rmkit.data.layouts.gold import GOLD_NAMES, gold_columns
-from rmkit.data.layouts.labels import Labels
-from rmkit.data.layouts.row import Layout, Need, Row, Settings
+from rmkit.data.layouts.labels import LabelReader
+from rmkit.data.layouts.row import InputRow, Layout, Need, Settings
 from rmkit.data.layouts.single import COMPLETIONS, TEXT
 from rmkit.data.layouts.table import choose_layout
 from rmkit.data.layouts.unused import refuse_lost_prompt, unused_columns
@@ -93,7 +93,7 @@ class PartReader:
         self._part = part
         self._need = need
         rows = [Fields(record, columns) for record in sample]
-        labelled = Labels(labels, self._all_labels, part.name)
+        labelled = LabelReader(labels, self._all_labels, part.name)
         self._settings = Settings(need, columns, labelled, keep_markers, attributes, lists_turns(rows))
         self._has_prompts = self.layout is not TEXT and any(row.has("prompt") for row in rows)
         self._kto_column = None if self.layout.ranked else _kto_column(rows, columns)
@@ -145,17 +145,17 @@ class PartReader:
         example.subset = self._part.subset or own_subset
         return ReadRow(example, [*record.remarks, *remarks], row.ranked_by, is_undesirable)
 
-    def _row(self, record: Record) -> Row:
+    def _row(self, record: Record) -> InputRow:
         fields = record.value
         if self._gold:
             fields = {name: cell for name, cell in fields.items() if column_key(name) not in self._gold}
         if self.layout.flatten:
             fields = self.layout.flatten(Fields(fields, {}))
-        row = Row(fields, self._settings, record.from_arrow)
+        row = InputRow(fields, self._settings, record.from_arrow)
         find_nested_question(row)
         return row
 
-    def _read_fields(self, record: Record) -> tuple[Example, Row]:
+    def _read_fields(self, record: Record) -> tuple[Example, InputRow]:
         row = self._row(record)
         try:
             return self.layout.read(row), row
@@ -167,11 +167,11 @@ class PartReader:
                 raise
             return build(row, []), row
 
-    def _prompt_stands_alone(self, row: Row) -> bool:
+    def _prompt_stands_alone(self, row: InputRow) -> bool:
         is_arena = self.layout is TWO_RESPONSES and cells.is_strings(cells.structure(row.peek("prompt")))
         return row.has("prompt") and not is_arena and "messages" not in self.layout.roles
 
-    def _check_complete(self, example: Example, row: Row) -> None:
+    def _check_complete(self, example: Example, row: InputRow) -> None:
         columns = self._settings.columns
         may_lack_prompt = isinstance(example.prompt, str) or not example.prompt
         if may_lack_prompt and "prompt" not in columns and not Fields(row.record, columns).has("prompt"):
@@ -187,7 +187,7 @@ class PartReader:
         if example.ratings is None and self._need == "ratings":
             raise BadRow("the row has no rating; if a column holds one, name it with --columns score=COLUMN")
 
-    def _is_undesirable(self, row: Row) -> bool:
+    def _is_undesirable(self, row: InputRow) -> bool:
         if self._kto_column is None or self._need not in ("answers", "prompts", "any"):
             return False
         column, is_certain = self._kto_column
@@ -199,7 +199,7 @@ class PartReader:
             row.remark(Kind.UNCLEAR_LABEL, column)
         return False
 
-    def _remarks(self, example: Example, row: Row) -> list[Remark]:
+    def _remarks(self, example: Example, row: InputRow) -> list[Remark]:
         if self._need == "answers" and self.layout.grouped:  # every row is imitated, whatever its rating
             row.remark(Kind.UNUSED_COLUMN, row.ranked_by)
         if example.share is not None and self._need in VOTED_NEEDS:

@@ -17,11 +17,11 @@ from safetensors import SafetensorError
 from rmkit.console import Advance
 from rmkit.data.tree import Ids
 from rmkit.distributed.processes import World
-from rmkit.endpoint import Response
+from rmkit.endpoint import HttpResponse
 from rmkit.engine.base import Engine
 from rmkit.errors import InputError, RunError
 from rmkit.generation.base import Keys
-from rmkit.generation.sampler_gap import Drawn, Tolerance, Weights, snapshot, using, without_adapter
+from rmkit.generation.sampler_gap import GapSample, Tolerance, Weights, snapshot, using, without_adapter
 from rmkit.generation.samples import Sample, Sampling
 from rmkit.generation.vllm_client import Choice, VllmClient
 from rmkit.models.library_errors import quietly
@@ -44,7 +44,7 @@ class _InFlight:
     """One request for each prompt."""
 
     version: Version
-    requests: list[Future[Response]]
+    requests: list[Future[HttpResponse]]
 
 
 def _seed(key: Keys) -> int:
@@ -138,10 +138,10 @@ class RemoteGenerator:
             return []
         batch = self._ahead.pop(keys.tobytes(), None) or self._request(prompts, keys, sampling)
         groups = self.samples(self.client.wait(batch.requests, advance), sampling)
-        self._verify(Drawn.of(prompts, groups), batch.version)
+        self._verify(GapSample.of(prompts, groups), batch.version)
         return groups
 
-    def _verify(self, drawn: Drawn, version: Version) -> None:
+    def _verify(self, drawn: GapSample, version: Version) -> None:
         """Raise unless these samples come from that version."""
         assert self.tolerance is not None
         gap = drawn.gap(self.engine, version.weights)

@@ -14,7 +14,7 @@ from rmkit.data.tree import Ids
 from rmkit.errors import InputError
 from rmkit.generation.base import Keys
 from rmkit.generation.remote import RemoteGenerator
-from rmkit.generation.sampler_gap import Drawn, Tolerance, Weights, snapshot
+from rmkit.generation.sampler_gap import GapSample, Tolerance, Weights, snapshot
 from rmkit.generation.samples import Sampling
 from rmkit.generation.vllm_client import Choice, ServedModel
 from rmkit.models.pretrained import Pretrained
@@ -49,7 +49,7 @@ class ServerCheck:
         plain = Sampling(min(self.sampling.max_new_tokens, PROBE_TOKENS), self.sampling.stops)
         replies = self.generator.choices(self.prompts, self.keys, plain)
         tokenizer = self._check_tokenizer([choice for group in replies for choice in group])
-        drawn = Drawn.of(self.prompts, self.generator.samples(replies, plain))
+        drawn = GapSample.of(self.prompts, self.generator.samples(replies, plain))
         tolerance = Tolerance(self._check_base_model(drawn, weights), engine.hardware.dtype == torch.float32)
         self._check_logprobs_are_raw(plain, weights, tolerance)
         adapter = self._check_adapter(drawn, plain, weights, tolerance)
@@ -60,9 +60,9 @@ class ServerCheck:
     def _refusal(self, what: str) -> InputError:
         return InputError(str(self.generator.client.failure(what)))
 
-    def _draw(self, sampling: Sampling) -> Drawn:
+    def _draw(self, sampling: Sampling) -> GapSample:
         replies = self.generator.choices(self.prompts, self.keys, sampling)
-        return Drawn.of(self.prompts, self.generator.samples(replies, sampling))
+        return GapSample.of(self.prompts, self.generator.samples(replies, sampling))
 
     def _check_tokenizer(self, choices: Sequence[Choice]) -> SelfCheck:
         name = "The generator has the same tokenizer"
@@ -85,7 +85,7 @@ class ServerCheck:
             )
         return SelfCheck(name, True, detail)
 
-    def _check_base_model(self, drawn: Drawn, weights: Weights) -> float:
+    def _check_base_model(self, drawn: GapSample, weights: Weights) -> float:
         engine = self.generator.engine
         gap = drawn.gap(engine, weights)
         if gap <= (SAME_QUANTISED_MODEL_GAP if getattr(engine.inner, "is_quantized", False) else SAME_MODEL_GAP):
@@ -113,7 +113,7 @@ class ServerCheck:
                 "Start it with --logprobs-mode raw_logprobs, which is vLLM's default."
             )
 
-    def _check_adapter(self, drawn: Drawn, plain: Sampling, weights: Weights, tolerance: Tolerance) -> SelfCheck:
+    def _check_adapter(self, drawn: GapSample, plain: Sampling, weights: Weights, tolerance: Tolerance) -> SelfCheck:
         """A new adapter changes nothing, so a server that ignores it would pass. Send one that changes much."""
         engine = self.generator.engine
         noise = np.random.default_rng(0)

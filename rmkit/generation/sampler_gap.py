@@ -51,14 +51,14 @@ def using(engine: Engine, weights: Weights) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class GapSample:
     """Enough of a batch's samples to tell weights apart, at a small part of the cost of a step."""
 
     trees: list[Tree]
     sampler_logps: NDArray[np.float32]  # of all their tokens, in order
 
     @classmethod
-    def of(cls, prompts: Sequence[Ids], groups: Sequence[Sequence[Sample]]) -> Drawn:
+    def of(cls, prompts: Sequence[Ids], groups: Sequence[Sequence[Sample]]) -> GapSample:
         """Each prompt's first sample, then each one's second, and so on."""
         by_prompt: dict[int, list[Sample]] = {}
         answer_tokens = 0

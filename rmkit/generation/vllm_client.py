@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from rmkit.console import Advance
 from rmkit.data.tree import Ids
-from rmkit.endpoint import GENERATOR, Endpoint, Request, Response, Start, as_completed
+from rmkit.endpoint import GENERATOR, Endpoint, HttpResponse, Request, Start, as_completed
 from rmkit.errors import RunError
 from rmkit.generation.samples import Sample, Sampling
 
@@ -110,23 +110,23 @@ class VllmClient:
         """An error about this server."""
         return RunError(f"{self._endpoint.name} {what}")
 
-    def _arriving(self, requests: Sequence[Future[Response]]) -> Iterator[Future[Response]]:
+    def _arriving(self, requests: Sequence[Future[HttpResponse]]) -> Iterator[Future[HttpResponse]]:
         """The time limit starts again with every reply, so a long queue is no stall."""
         try:
             yield from as_completed(requests, patience=self.timeout)
         except TimeoutError:
             raise self.failure(f"gave no reply for {self.timeout:g} seconds. See --generator-timeout.") from None
 
-    def _send(self, route: str, body: Mapping[str, Any] | None = None) -> Response:
+    def _send(self, route: str, body: Mapping[str, Any] | None = None) -> HttpResponse:
         with self._waiting():
             (request,) = self._arriving([self._start(Request(route, body))])
         return request.result()
 
-    def _check(self, response: Response, advice: str = "") -> None:
+    def _check(self, response: HttpResponse, advice: str = "") -> None:
         if not response.is_success:
             raise self._endpoint.error(response, advice, RunError)
 
-    def _read(self, reply: type[ReplyT], response: Response) -> ReplyT:
+    def _read(self, reply: type[ReplyT], response: HttpResponse) -> ReplyT:
         self._check(response)
         try:
             return reply.model_validate_json(response.text)
@@ -163,11 +163,11 @@ class VllmClient:
         if not response.is_missing_route:
             self._check(response)
 
-    def complete(self, adapter: str, prompt: Ids, count: int, seed: int, sampling: Sampling) -> Future[Response]:
+    def complete(self, adapter: str, prompt: Ids, count: int, seed: int, sampling: Sampling) -> Future[HttpResponse]:
         """Start sampling. A request has one seed, so each prompt gets its own."""
         return self._start(Request("/v1/completions", completion_request(adapter, prompt, count, seed, sampling)))
 
-    def wait(self, requests: Sequence[Future[Response]], advance: Advance | None = None) -> list[list[Choice]]:
+    def wait(self, requests: Sequence[Future[HttpResponse]], advance: Advance | None = None) -> list[list[Choice]]:
         """The samples of what `complete` started. The first error ends the wait."""
         choices = {}
         with self._waiting():
@@ -177,7 +177,7 @@ class VllmClient:
                     advance(1)
         return [choices[request] for request in requests]
 
-    def _choices(self, response: Response) -> list[Choice]:
+    def _choices(self, response: HttpResponse) -> list[Choice]:
         choices = self._read(_Completion, response).choices
         wanted = (response.request.body or {})["n"]
         if len(choices) != wanted:

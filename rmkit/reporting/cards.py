@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from rmkit.reporting.text import Said, StoredText, describe_tool_calls
+from rmkit.reporting.text import StoredText, TurnParts, describe_tool_calls
 
 Record = Mapping[str, Any]  # a line of examples.jsonl
 
@@ -24,7 +24,7 @@ SORT_FIELDS = (
 FLAG_TAGS = {"repeats": "loops"}  # any other flag is named after its field
 
 
-class Side(TypedDict):
+class CardPart(TypedDict):
     """One answer on a card, or one turn of its prompt, as examples.js reads it."""
 
     heading: str
@@ -39,8 +39,8 @@ class Side(TypedDict):
 class Card(TypedDict):
     """As examples.js reads it."""
 
-    turns: list[Side]  # the prompt; a chat has several
-    answers: list[Side]
+    turns: list[CardPart]  # the prompt; a chat has several
+    answers: list[CardPart]
     facets: dict[str, str]  # what the row belongs to, such as its subset
     tags: list[str]  # what happened on it
     note: str
@@ -55,7 +55,7 @@ def _no_note(row: Record) -> str:
 class RowKind:
     """How to show the rows of one kind."""
 
-    sides: Callable[[Record], list[Side]]
+    sides: Callable[[Record], list[CardPart]]
     tags: Callable[[Record], list[str]]
     badness: Callable[[Record], float]  # rows above 0 are shown first, the worst at the top
     sort_fields: Sequence[str] = SORT_FIELDS  # numbers of a row that its card shows and can be sorted by
@@ -91,15 +91,15 @@ def _letters(column: str) -> str:
     return "".join(filter(str.isalnum, column.lower()))
 
 
-def _turns(prompt: StoredText) -> list[Side]:
+def _turns(prompt: StoredText) -> list[CardPart]:
     if not prompt or isinstance(prompt, str):
-        return [side("", Said.in_text(prompt))]
-    return [side(message["role"], Said.in_message(message)) for message in prompt]
+        return [side("", TurnParts.in_text(prompt))]
+    return [side(message["role"], TurnParts.in_message(message)) for message in prompt]
 
 
 def side(
     heading: str,
-    said: Said,
+    said: TurnParts,
     *,
     score: float | None = None,
     tokens: int | None = None,
@@ -107,7 +107,7 @@ def side(
     stop: str | None = None,
     remarks: Sequence[str] = (),
     marks: Sequence[str] = (),
-) -> Side:
+) -> CardPart:
     """One answer. `remarks` are further short notes beside its heading, such as `3 of 5 votes`."""
     notes = []
     if score is not None:
@@ -117,7 +117,7 @@ def side(
         notes.append("1 token" if tokens == 1 else f"{tokens} tokens")
     if finished is False:
         notes.append("did not stop")
-    return Side(
+    return CardPart(
         heading=heading,
         notes=", ".join(notes),
         text=said.text,
@@ -135,9 +135,9 @@ def shown_score(score: float) -> str:
     return f"{score + 0.0:.3f}"
 
 
-def said_in(row: Record, field: str, prefix: str) -> Said:
+def said_in(row: Record, field: str, prefix: str) -> TurnParts:
     """A sample or a reference, whose reasoning and tool calls are stored in fields of their own."""
-    return Said(row[field], row.get(f"{prefix}reasoning", ""), describe_tool_calls(row.get(f"{prefix}tool_calls")))
+    return TurnParts(row[field], row.get(f"{prefix}reasoning", ""), describe_tool_calls(row.get(f"{prefix}tool_calls")))
 
 
 def flags(row: Record, *names: str) -> list[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rmkit.errors import InputError
-from rmkit.reporting.cards import Record, RowKind, Side
+from rmkit.reporting.cards import CardPart, Record, RowKind
 from rmkit.reporting.html import absolute
 from rmkit.reporting.sections.base import RunData, Section
 from rmkit.results.gated import BEFORE_GATE, with_gate
@@ -74,7 +74,7 @@ class NightlyCheck:
     def row_kind(self, kind: RowKind) -> RowKind:
         """`kind`, with the earlier night's answers and scores on the cards of the examples that flipped."""
 
-        def sides(row: Record) -> list[Side]:
+        def sides(row: Record) -> list[CardPart]:
             flip = self.flips.get(row["example_id"])
             if flip is None or flip.earlier is None:
                 return kind.sides(row)
@@ -138,7 +138,7 @@ def _differences(run: Run, earlier: Run, field: str) -> Iterator[tuple[str, Flip
             yield key, Flipped(value - row[field], row)
 
 
-def _with_earlier(sides: list[Side], earlier_sides: list[Side]) -> list[Side]:
+def _with_earlier(sides: list[CardPart], earlier_sides: list[CardPart]) -> list[CardPart]:
     """An answer that is the same on both nights gets its earlier score. One that differs is shown beside tonight's."""
     merged = []
     for side, earlier in zip_longest(sides, earlier_sides):

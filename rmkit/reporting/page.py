@@ -10,7 +10,7 @@ from rmkit.reporting.layouts import headlines_of, layout_of
 from rmkit.reporting.nightly_check import NightlyCheck
 from rmkit.reporting.sections.base import RunData
 from rmkit.reporting.sections.mistakes import mistakes
-from rmkit.reporting.selection import Selection
+from rmkit.reporting.selection import ShownRows
 from rmkit.reporting.subjects import subjects
 from rmkit.results.record import Run
 
@@ -32,7 +32,7 @@ def write_report(run: Run, page: Path | None = None) -> None:
             builders.remove(mistakes)  # the flipped examples take their place
 
     slice_columns = list(run.summary.get("details", {}).get("slices", ()))
-    selection = Selection.of(run.examples(), row_kind, slice_columns)
+    selection = ShownRows.of(run.examples(), row_kind, slice_columns)
     run_data = RunData(run, selection, headlines_of(run.command, run.metrics))
     sections = [section for section in (build(run_data) for build in builders) if section]
     top = {"name": name, "about": subjects(run), "products": products(run)}

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple
 
-from rmkit.reporting.cards import Card, Record, RowKind, Side, facets
+from rmkit.reporting.cards import Card, CardPart, Record, RowKind, facets
 from rmkit.reporting.html import script_data
 from rmkit.reporting.text import shortened
 
@@ -48,7 +48,7 @@ class _Worst:
 
 
 @dataclass(frozen=True)
-class Selection:
+class ShownRows:
     """Part of a run's rows."""
 
     kind: RowKind
@@ -59,7 +59,7 @@ class Selection:
     total: int
 
     @classmethod
-    def of(cls, rows: Iterable[Record], kind: RowKind, slice_columns: Sequence[str] = ()) -> Selection:
+    def of(cls, rows: Iterable[Record], kind: RowKind, slice_columns: Sequence[str] = ()) -> ShownRows:
         """In one pass and bounded memory: a reservoir sample, and heaps of the worst."""
         rng = random.Random(0)
         sample: list[NumberedRow] = []
@@ -144,7 +144,7 @@ def _within_its_share(card: Card) -> Card:
     return fitted
 
 
-def _cut(side: Side, limit: int) -> Side:
+def _cut(side: CardPart, limit: int) -> CardPart:
     return side | {
         "text": shortened(side["text"], limit),
         "reasoning": shortened(side["reasoning"], limit),

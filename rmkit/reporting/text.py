@@ -12,7 +12,7 @@ StoredText = str | Sequence[StoredMessage] | None
 
 
 @dataclass(frozen=True)
-class Said:
+class TurnParts:
     """The parts of one turn."""
 
     text: str
@@ -20,13 +20,13 @@ class Said:
     tool_calls: str = ""  # one line for each call
 
     @classmethod
-    def in_message(cls, message: StoredMessage) -> Said:
+    def in_message(cls, message: StoredMessage) -> TurnParts:
         """The parts that a message holds."""
         calls = describe_tool_calls(message.get("tool_calls"))
         return cls(message.get("content") or "", message.get("reasoning_content") or "", calls)
 
     @classmethod
-    def in_text(cls, text: StoredText) -> Said:
+    def in_text(cls, text: StoredText) -> TurnParts:
         """A string or a single message keeps its parts. Several messages become a transcript."""
         if text is None or isinstance(text, str):
             return cls(text or "")
@@ -52,8 +52,8 @@ def transcript(text: StoredText) -> str:
     paragraphs = []
     for message in text:
         role = message["role"]
-        said = Said.in_message(message)
-        if len(text) == 1 and said == Said(said.text):
+        said = TurnParts.in_message(message)
+        if len(text) == 1 and said == TurnParts(said.text):
             return said.text
         if said.reasoning:
             paragraphs.append(f"{role} (reasoning): {said.reasoning}")
@@ -68,7 +68,7 @@ def character_count(text: StoredText) -> int:
     """With reasoning and tool calls, as the length baseline counts them."""
     if not text or isinstance(text, str):
         return len(text or "")
-    turns = [Said.in_message(message) for message in text]
+    turns = [TurnParts.in_message(message) for message in text]
     return len("\n\n".join("\n".join(filter(None, [said.reasoning, said.text, said.tool_calls])) for said in turns))
 
 

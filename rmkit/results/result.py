@@ -13,7 +13,7 @@ from rmkit.results.findings import Finding
 Metrics = Mapping[str, float | Estimate]
 
 
-class Row(Protocol):
+class ResultRow(Protocol):
     """One evaluated example. Each evaluation has a row type of its own."""
 
     def as_record(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class Result:
     metrics: Metrics = field(default_factory=dict)
     findings: Sequence[Finding] = ()
     checks: Sequence[SelfCheck] = ()
-    rows: Iterable[Row] | None = None
+    rows: Iterable[ResultRow] | None = None
     details: Mapping[str, Any] = field(default_factory=dict)  # the tables behind the report's charts
     facts: Mapping[str, Any] = field(default_factory=dict)  # further keys of summary.json, such as `data`
     decision: Decision | None = None  # the best that this evidence allows; findings can only make it worse

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from rmkit.endpoint import JUDGE, Endpoint, Request, Response
+from rmkit.endpoint import JUDGE, Endpoint, HttpResponse, Request
 from rmkit.errors import InputError, RunError
 from rmkit.options.rewards import Judging
 from rmkit.rewards.judge import REUSED, Judge
@@ -72,13 +72,13 @@ class EndpointJudge(Judge):
         return Request("/chat/completions", body)
 
     def _send(self, questions: Sequence[str], keep: Keep) -> None:
-        def read(response: Response) -> None:
+        def read(response: HttpResponse) -> None:
             (message,) = (response.request.body or {})["messages"]
             keep(message["content"], Ruling(self._verdict(response), response.model))
 
         self._endpoint.send([self._request(question) for question in questions], read, self._options.judge_concurrency)
 
-    def _verdict(self, response: Response) -> Verdict:
+    def _verdict(self, response: HttpResponse) -> Verdict:
         """An error that would repeat for every question is raised."""
         if response.status in (400, 403, 422) and FILTERED.search(response.text):
             return Verdict.REFUSED

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from rmkit.data.example import Example, Message, Text, as_turns
-from rmkit.endpoint import REWARD, Endpoint, Request, Response
+from rmkit.endpoint import REWARD, Endpoint, HttpResponse, Request
 from rmkit.errors import InputError, RunError
 from rmkit.options.compute import Compute
 from rmkit.options.rewards import Rewarding
@@ -50,7 +50,7 @@ class ServedReward(Reward):
         self._settings = settings
         self._notes: Counter[str] = Counter()
 
-        (health,) = self._endpoint.send([Request("/health")], Response.json, what="an answer to /health")
+        (health,) = self._endpoint.send([Request("/health")], HttpResponse.json, what="an answer to /health")
         self._is_rmkit = isinstance(health, dict) and health.get("server") == "rmkit"
         self.health: dict[str, Any] = health if self._is_rmkit else {}
         if self._is_rmkit:
@@ -100,15 +100,15 @@ class ServedReward(Reward):
             answers = [(example, text) for text in example.responses]
         return [_Row(row, text, list(ids[index]) if ids else None) for index, (row, text) in enumerate(answers)]
 
-    def _post(self, route: str, bodies: Sequence[Body], concurrency: int = 1) -> list[Response]:
-        def read(reply: Response) -> Response:
+    def _post(self, route: str, bodies: Sequence[Body], concurrency: int = 1) -> list[HttpResponse]:
+        def read(reply: HttpResponse) -> HttpResponse:
             if reply.is_transient or reply.status == 401:
                 raise self._error(reply)  # every other request would fail too, each after its own retries
             return reply
 
         return self._endpoint.send([Request(route, body) for body in bodies], read, concurrency, "scores")
 
-    def _error(self, reply: Response) -> InputError | RunError:
+    def _error(self, reply: HttpResponse) -> InputError | RunError:
         """What to raise for a reply that holds no scores."""
         if reply.is_success:
             return self._endpoint.error(reply, "That is not one finite score for each answer.", RunError)
@@ -148,7 +148,7 @@ class ServedReward(Reward):
     def _template_variables(self, example: Example) -> dict[str, Any]:
         return dict(cast(dict, self._settings.templating.chat_template_kwargs)) | (example.template_kwargs or {})
 
-    def _own_scores(self, reply: Response, count: int) -> list[float]:
+    def _own_scores(self, reply: HttpResponse, count: int) -> list[float]:
         try:
             body = reply.json()
             scores = [math.nan if reward is None else _finite(reward) for reward in body["rewards"]]
@@ -192,7 +192,7 @@ class ServedReward(Reward):
             body["chat_template_kwargs"] = variables
         return body
 
-    def _vllm_score(self, reply: Response, row: _Row) -> float:
+    def _vllm_score(self, reply: HttpResponse, row: _Row) -> float:
         try:
             (output,) = reply.json()["data"]
             values = output["probs"] if "probs" in output else output["data"]

@@ -120,8 +120,8 @@ class RewardService:
         return body
 
     def _submit(
-        self, kind: type[wire.Request], body: bytearray, notes: Counter[str]
-    ) -> tuple[wire.Request, Job, list[Future[Scored]]]:
+        self, kind: type[wire.ScoringRequest], body: bytearray, notes: Counter[str]
+    ) -> tuple[wire.ScoringRequest, Job, list[Future[Scored]]]:
         """Read a request, check it against the limits, and queue its answers."""
         limit = self._options.max_queue
         request = _parse(kind, body)
@@ -139,7 +139,7 @@ class RewardService:
             detail = f"The queue is full. Try again shortly, or raise --max-queue ({limit})."
             raise HTTPException(429, detail, {"Retry-After": "1"}) from None
 
-    async def _score(self, kind: type[wire.Request], content: bytearray) -> Response:
+    async def _score(self, kind: type[wire.ScoringRequest], content: bytearray) -> Response:
         notes: Counter[str] = Counter()
         submit = partial(self._submit, kind, content, notes)
         request, job, futures = await asyncio.to_thread(submit) if len(content) > LARGE_BYTES else submit()
@@ -199,7 +199,7 @@ def _offered_key(request: Request) -> bytes:
         return b""
 
 
-def _parse(kind: type[wire.Request], body: bytearray) -> wire.Request:
+def _parse(kind: type[wire.ScoringRequest], body: bytearray) -> wire.ScoringRequest:
     try:
         request = kind.model_validate_json(body)
     except ValidationError as error:

@@ -25,7 +25,7 @@ IGNORED_FIELDS = {"model", "user", "request_id", "rid", "priority", "cache_salt"
 MOST_REPEATED_CHARACTERS = 64_000_000  # of what is sent once, and read with each completion
 
 
-class Request(BaseModel):
+class ScoringRequest(BaseModel):
     """A field that could change the score is either honoured or refused."""
 
     model_config = ConfigDict(extra="allow")
@@ -55,7 +55,7 @@ class Request(BaseModel):
         """The JSON of the reply."""
 
 
-class RewardsRequest(Request):
+class RewardsRequest(ScoringRequest):
     """rmkit's own: the arguments of a `Scorer`. Any other list is a column for a reward function."""
 
     takes_none: ClassVar[bool] = True
@@ -99,7 +99,7 @@ class RewardsRequest(Request):
         return {"rewards": rewards}
 
 
-class OpenRlhfRequest(Request):
+class OpenRlhfRequest(ScoringRequest):
     """Each query is a prompt and its answer, decoded with the policy's special tokens."""
 
     query: list[str]
@@ -121,7 +121,7 @@ class OpenRlhfRequest(Request):
         return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
 
 
-class LlamaFactoryRequest(Request):
+class LlamaFactoryRequest(ScoringRequest):
     """Its `messages` are whole texts."""
 
     messages: list[str]
@@ -137,7 +137,7 @@ class LlamaFactoryRequest(Request):
         return {"id": f"scoreval-{uuid.uuid4().hex}", "object": "score.evaluation", "model": model, "scores": rewards}
 
 
-class ClassifyRequest(Request):
+class ClassifyRequest(ScoringRequest):
     """vLLM's `input` or `messages`, or SGLang's `text` or `input_ids`: both call the route /classify."""
 
     input: Texts | None = None
@@ -217,7 +217,7 @@ def _listing(prefix: str, model: str, items: Sequence[Mapping[str, Any]]) -> dic
     }
 
 
-ROUTES: dict[str, type[Request]] = {
+ROUTES: dict[str, type[ScoringRequest]] = {
     "/v1/rewards": RewardsRequest,
     "/get_reward": OpenRlhfRequest,
     "/classify": ClassifyRequest,

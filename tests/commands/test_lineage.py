@@ -19,7 +19,7 @@ from rmkit.evaluation.lineage.independence import why_not_independent
 from rmkit.evaluation.lineage.picked_answers import recognised_picks, remember_picks
 from rmkit.evaluation.lineage.seen_prompts import trained_prompts
 from rmkit.evaluation.lineage.tracing import model_lineage, reward_lineage
-from rmkit.evaluation.selection.ranking import Candidate, Filters, Ranking
+from rmkit.evaluation.selection.ranking import AnswerRanking, Filters, RankedAnswer
 from rmkit.models.pretrained import Pretrained
 from rmkit.options.compute import Compute
 from rmkit.results.lineage import Lineage, Shaper
@@ -272,8 +272,8 @@ def test_only_a_copy_of_the_picks_is_known_without_the_column(tmp_path, monkeypa
     monkeypatch.setenv("RMKIT_CACHE", str(tmp_path))
 
     def remember(name, answers):
-        groups = [[Candidate(f"{text} {n}", -rank) for rank, text in enumerate(answers)] for n in range(20)]
-        rankings = [Ranking.of(Example(f"q{n}"), group, Filters()) for n, group in enumerate(groups)]
+        groups = [[RankedAnswer(f"{text} {n}", -rank) for rank, text in enumerate(answers)] for n in range(20)]
+        rankings = [AnswerRanking.of(Example(f"q{n}"), group, Filters()) for n, group in enumerate(groups)]
         remember_picks(rankings, Lineage(rewards=(Shaper(name=name, marks=(name,)),)))
 
     def found(answers):

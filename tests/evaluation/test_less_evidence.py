@@ -13,11 +13,11 @@ import pytest
 from rmkit.data.example import Example
 from rmkit.distributed.processes import World
 from rmkit.evaluation.policy import win_rate
-from rmkit.evaluation.policy.baseline import Contest, compare_with_baseline
+from rmkit.evaluation.policy.baseline import PairedAnswers, compare_with_baseline
 from rmkit.evaluation.policy.conclusion import Bars
 from rmkit.evaluation.policy.evaluate import _evaluate_change
 from rmkit.evaluation.policy.examination import Side, examine, examine_against_references
-from rmkit.evaluation.policy.rows import Candidate, ComparedAnswers, ScoredCandidate
+from rmkit.evaluation.policy.rows import ComparedAnswer, ComparedAnswers, ScoredCandidate
 from rmkit.evaluation.sft.conclusion import few_samples
 from rmkit.evaluation.statistics import mean, rate
 from rmkit.rewards.base import Reward
@@ -67,7 +67,7 @@ def sentence(*seed):
 
 
 def candidate(text, finished=True):
-    return Candidate({"role": "assistant", "content": text}, text, [], finished, len(text.split()))
+    return ComparedAnswer({"role": "assistant", "content": text}, text, [], finished, len(text.split()))
 
 
 def sides(rows):
@@ -103,7 +103,7 @@ def compare(rows, *, baseline=True, dependent=""):
         examination = examine(examples, Side(theirs), Side(ours))
     else:
         examination = examine_against_references(examples, ours)
-    contest = Contest(examples, ours, theirs, "the baseline", examination)
+    contest = PairedAnswers(examples, ours, theirs, "the baseline", examination)
     return compare_with_baseline(contest, Scripted(rows), World(), Bars(dependent, seen=seen)).allows
 
 
@@ -196,7 +196,7 @@ def test_a_learned_reward_certifies_no_gain_that_length_explains(monkeypatch):
     examples, _, theirs, _ = sides([Row((0, 0), None)] * 60)
     longer = [index % 5 > 0 for index in range(60)]
     ours = [candidate(f"{sentence(index)} so" if more else sentence(index)[3:]) for index, more in enumerate(longer)]
-    contest = Contest(examples, ours, theirs, "the baseline", examine(examples, Side(theirs), Side(ours)))
+    contest = PairedAnswers(examples, ours, theirs, "the baseline", examine(examples, Side(theirs), Side(ours)))
 
     def decision(reward):
         return compare_with_baseline(contest, reward, World(), Bars("")).allows

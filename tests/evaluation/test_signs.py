@@ -9,7 +9,7 @@ from rmkit.data.example import Example
 from rmkit.evaluation.policy.examination import Side, examine, examine_against_references
 from rmkit.evaluation.policy.likelihood import Likelihood, Reader, formula_tokens
 from rmkit.evaluation.policy.pairing import other_prompts
-from rmkit.evaluation.policy.rows import Candidate
+from rmkit.evaluation.policy.rows import ComparedAnswer
 from rmkit.models.encoders import encoder_for
 from rmkit.options.compute import Compute
 from rmkit.runtime import Runtime
@@ -34,7 +34,7 @@ UNANSWERED = [Example(prompt, example_id=prompt) for prompt, _, _ in FACTS]
 
 def side(write, finished=True, likelihood=None):
     texts = [write(*fact) for fact in FACTS]
-    answers = [Candidate({"role": "assistant", "content": text}, text, [], finished, len(text)) for text in texts]
+    answers = [ComparedAnswer({"role": "assistant", "content": text}, text, [], finished, len(text)) for text in texts]
     return Side(answers, [likelihood] * len(texts) if likelihood else ())
 
 
@@ -142,7 +142,7 @@ def test_dependence_is_that_of_stock_transformers(world):
     model = runtime.start("model", pretrained, encoder_for(pretrained, generative=True))
     examples = [Example("the cat"), Example("a red dog")]
     ids = [20, 31, 42, 53, 64]
-    answers = [Candidate({"role": "assistant", "content": ""}, "", [*ids, 1], True, length) for length in (5, 0)]
+    answers = [ComparedAnswer({"role": "assistant", "content": ""}, "", [*ids, 1], True, length) for length in (5, 0)]
     found, of_empty = Reader(model.engine, model.encoder, "reward").read(examples, answers, runtime.world)
 
     stock = transformers.AutoModelForCausalLM.from_pretrained(world.lm).requires_grad_(False)

@@ -1,12 +1,12 @@
 from rmkit.reporting import selection
 from rmkit.reporting.html import script_data
 from rmkit.reporting.row_kinds.responses import RESPONSES
-from rmkit.reporting.selection import Selection
+from rmkit.reporting.selection import ShownRows
 from tests.stored_runs import pair
 
 
 def numbers(rows, slice_columns=()):
-    return {card["values"]["row"] - 1 for card in Selection.of(rows, RESPONSES, slice_columns).cards}
+    return {card["values"]["row"] - 1 for card in ShownRows.of(rows, RESPONSES, slice_columns).cards}
 
 
 def test_each_subset_slice_and_tag_keeps_its_worst_rows(monkeypatch):
@@ -21,10 +21,10 @@ def test_each_subset_slice_and_tag_keeps_its_worst_rows(monkeypatch):
 def test_a_text_is_cut_only_if_the_page_is_full_and_it_would_crowd_out_the_rest(monkeypatch):
     monkeypatch.setattr(selection, "MAX_CARD_BYTES", 120_000)
     huge = pair(0, -1, chosen="x" * 100_000)
-    (card,) = Selection.of([huge], RESPONSES).cards
+    (card,) = ShownRows.of([huge], RESPONSES).cards
     assert card["answers"][0]["text"] == huge["chosen"]
 
-    cards = Selection.of([huge, *(pair(n, 1, chosen="<" * 500) for n in range(1, 100))], RESPONSES).cards
+    cards = ShownRows.of([huge, *(pair(n, 1, chosen="<" * 500) for n in range(1, 100))], RESPONSES).cards
     assert "do not fit in this page" in cards[0]["answers"][0]["text"]
     assert {card["answers"][0]["text"] for card in cards[1:]} == {"<" * 500}
     assert 110_000 < len(script_data(cards)) <= 120_000 + len(cards) + 1

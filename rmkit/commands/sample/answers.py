@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rmkit.data.example import Example
-from rmkit.evaluation.selection.ranking import Candidate
+from rmkit.evaluation.selection.ranking import RankedAnswer
 from rmkit.results.folder import RunFolder
 from rmkit.rewards.base import Reward, Scores
 from rmkit.rewards.resuming import Witnesses
@@ -48,7 +48,7 @@ class AnswerSource(Protocol):
     answers_per_prompt: int  # on average
     fingerprint: str  # of what writes the answers
 
-    def scored(self, indices: Sequence[int]) -> list[list[Candidate]]:
+    def scored(self, indices: Sequence[int]) -> list[list[RankedAnswer]]:
         """The answers to these prompts, from this process alone."""
         ...
 

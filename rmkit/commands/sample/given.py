@@ -9,7 +9,7 @@ from rmkit.commands.sample.answers import Raters, score_at
 from rmkit.data.example import Example, digest, words
 from rmkit.errors import InputError
 from rmkit.evaluation.rendering import check_reward_input
-from rmkit.evaluation.selection.ranking import Candidate
+from rmkit.evaluation.selection.ranking import RankedAnswer
 from rmkit.options.sample import SampleOptions
 from rmkit.results.folder import RunFolder
 from rmkit.rewards.base import Reward
@@ -39,13 +39,13 @@ class GivenAnswers:
         if raters.reward.pairwise and all(len(prompt.responses) < 2 for prompt in self.prompts):
             raise InputError("A judge compares answers, and no prompt in --data has two. Use a --reward-model.")
 
-    def scored(self, indices: Sequence[int]) -> list[list[Candidate]]:
+    def scored(self, indices: Sequence[int]) -> list[list[RankedAnswer]]:
         scores = iter(self._flat_scores(self._raters.reward, indices))
         monitor = self._raters.monitor
         monitor_scores = iter(self._flat_scores(monitor, indices) if monitor else [])
         return [
             [
-                Candidate(response, next(scores), finished, None, next(monitor_scores, None), row.row_numbers[0])
+                RankedAnswer(response, next(scores), finished, None, next(monitor_scores, None), row.row_numbers[0])
                 for row in self._groups[index]
                 for response, finished in zip(row.responses, _finished(row), strict=True)
             ]

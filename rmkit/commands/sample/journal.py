@@ -12,7 +12,7 @@ from typing import Any
 
 from rmkit.console import log
 from rmkit.errors import InputError
-from rmkit.evaluation.selection.ranking import Candidate
+from rmkit.evaluation.selection.ranking import RankedAnswer
 from rmkit.results.files import replacing
 from rmkit.rewards.resuming import WITNESSES, Witnesses
 
@@ -59,7 +59,7 @@ class Journal:
         os.truncate(self._path, whole_bytes)
         log.info(f"Resuming after {self.prompts} prompts.")
 
-    def append(self, groups: Sequence[Sequence[Candidate]], notes: Counter[str], witnesses: Witnesses) -> None:
+    def append(self, groups: Sequence[Sequence[RankedAnswer]], notes: Counter[str], witnesses: Witnesses) -> None:
         """Save the next prompts' answers."""
         answers = [[asdict(candidate) for candidate in group] for group in groups]
         line: dict[str, Any] = {"groups": answers, "notes": notes}
@@ -73,11 +73,11 @@ class Journal:
         self.prompts += len(groups)
         self.notes += notes
 
-    def groups(self) -> Iterator[list[Candidate]]:
+    def groups(self) -> Iterator[list[RankedAnswer]]:
         """Each prompt's answers, in the order of the prompts."""
         for line, _ in self._lines():
             for group in line.get("groups", ()):
-                yield [Candidate(**fields) for fields in group]
+                yield [RankedAnswer(**fields) for fields in group]
 
     def remove(self) -> None:
         """Call this once the run's summary is final."""

@@ -13,7 +13,7 @@ from rmkit.data.layouts.unused import METADATA
 from rmkit.data.reader import Source
 from rmkit.data.sources.records import column_key
 from rmkit.data.subset import all_rows, write_rows
-from rmkit.evaluation.selection.ranking import Filters, Ranking, failing_rewards, least_kept_reward
+from rmkit.evaluation.selection.ranking import AnswerRanking, Filters, failing_rewards, least_kept_reward
 from rmkit.options.sample import SampleOptions
 from rmkit.results.lineage import LINEAGE_COLUMN, Lineage
 
@@ -33,9 +33,9 @@ class Rankings:
         failing = failing_rewards(journal.groups()) if options.min_reward is None else frozenset()
         self._filters = Filters(min_reward, options.min_gap, options.max_length_ratio, failing)
 
-    def __iter__(self) -> Iterator[Ranking]:
+    def __iter__(self) -> Iterator[AnswerRanking]:
         for example, candidates in zip(self._prompts, self._journal.groups(), strict=False):  # a run may be unfinished
-            yield Ranking.of(example, candidates, self._filters)
+            yield AnswerRanking.of(example, candidates, self._filters)
 
 
 class OutputFiles:
@@ -92,19 +92,19 @@ def _row(example: Example, **answers: Any) -> Row:
     return row
 
 
-def _best_row(ranking: Ranking) -> Row:
+def _best_row(ranking: AnswerRanking) -> Row:
     best = ranking.candidates[0]
     return _row(ranking.example, completion=best.response, reward_score=best.score)
 
 
-def _pair_row(ranking: Ranking, better: int, worse: int) -> Row:
+def _pair_row(ranking: AnswerRanking, better: int, worse: int) -> Row:
     chosen = ranking.candidates[better]
     rejected = ranking.candidates[worse]
     scores = {"chosen_score": chosen.score, "rejected_score": rejected.score}
     return _row(ranking.example, chosen=chosen.response, rejected=rejected.response, **scores)
 
 
-def _ranked_row(ranking: Ranking) -> Row:
+def _ranked_row(ranking: AnswerRanking) -> Row:
     """A column named `scores` would overrule `ranks`, and put an unfinished answer with a high reward first."""
     return _row(
         ranking.example,

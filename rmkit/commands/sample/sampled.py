@@ -13,7 +13,7 @@ from rmkit.data.tokenize.notes import TRUNCATED, encoding_findings
 from rmkit.distributed.processes import World
 from rmkit.evaluation.rendering import check_rendering, check_reward_input
 from rmkit.evaluation.sampling import answered_by
-from rmkit.evaluation.selection.ranking import Candidate
+from rmkit.evaluation.selection.ranking import RankedAnswer
 from rmkit.generation.answers import Answer
 from rmkit.generation.samples import Sampling
 from rmkit.models.encoders import encoder_for, prompt_encoder
@@ -49,7 +49,7 @@ class SampledAnswers:
         self.fingerprint = pretrained.quick_fingerprint()
         self.content_fingerprint = pretrained.content_fingerprint()
 
-    def scored(self, indices: Sequence[int]) -> list[list[Candidate]]:
+    def scored(self, indices: Sequence[int]) -> list[list[RankedAnswer]]:
         examples = [self._examples[index] for index in indices]
         prompt_ids = [tree.trunk for tree in self._collector.policy.encoder.prompts(examples)]
         groups = self._collector.collect_rollouts(list(zip(examples, prompt_ids, strict=True)))
@@ -69,7 +69,7 @@ class ServedAnswers:
         self.answers_per_prompt = options.num_generations
         self.fingerprint = self._served.name
 
-    def check_same_model(self, saved: Iterable[Sequence[Candidate]], run: RunFolder) -> None:
+    def check_same_model(self, saved: Iterable[Sequence[RankedAnswer]], run: RunFolder) -> None:
         """Refuse to add to `saved` answers if another model is behind the URL now."""
 
         def ask(prompts: int) -> list[list[Text]]:
@@ -80,7 +80,7 @@ class ServedAnswers:
 
         check_served_policy(([answer.response for answer in group] for group in saved), ask, run)
 
-    def scored(self, indices: Sequence[int]) -> list[list[Candidate]]:
+    def scored(self, indices: Sequence[int]) -> list[list[RankedAnswer]]:
         examples = [self._examples[index] for index in indices]
         groups = self._served.answer(examples, self._sampling, self._seed, World(), self.answers_per_prompt)
         answered = [
@@ -91,7 +91,7 @@ class ServedAnswers:
         monitor_scores = self._raters.monitor(answered) if self._raters.monitor else None
         return [
             [
-                Candidate(
+                RankedAnswer(
                     reply.candidate(self.prompts[index]).response,
                     score_at(scores[row], position),
                     finished=reply.finished and not reply.reasoning_unclosed,
@@ -124,9 +124,9 @@ def _as_chat(example: Example) -> Example:
     return replace(example, prompt=as_turns(example.prompt, "user"))
 
 
-def _candidates(group: RolloutGroup, prompt: Example) -> list[Candidate]:
+def _candidates(group: RolloutGroup, prompt: Example) -> list[RankedAnswer]:
     return [
-        Candidate(
+        RankedAnswer(
             _response(answer, as_chat=prompt.is_chat),
             score_at(group.rewards, position),
             finished=answer.sample.finished and not answer.reasoning_unclosed,

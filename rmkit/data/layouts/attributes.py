@@ -13,7 +13,7 @@ from rmkit.data.layouts.building import build
 from rmkit.data.layouts.fields import ABSENT, SIDE_SUFFIXES, Fields, dig
 from rmkit.data.layouts.lists import item_text
 from rmkit.data.layouts.messages import is_message
-from rmkit.data.layouts.row import Layout, Row
+from rmkit.data.layouts.row import InputRow, Layout
 from rmkit.data.layouts.single import read_conversation
 from rmkit.data.layouts.unused import is_attribute
 from rmkit.data.layouts.verdicts import paired_columns, take_both
@@ -66,7 +66,7 @@ def _rating(value: Any, name: str) -> float | None:
     return cells.number(value, f"the rating of {name}")
 
 
-def _with_ratings(row: Row, example: Example, value_of: Callable[[int, str], Any]) -> Example:
+def _with_ratings(row: InputRow, example: Example, value_of: Callable[[int, str], Any]) -> Example:
     """`value_of(response, attribute)` gives what the row holds for one response."""
     names = row.settings.attributes
     example.attributes = []
@@ -78,11 +78,11 @@ def _with_ratings(row: Row, example: Example, value_of: Callable[[int, str], Any
     return example
 
 
-def _one_response(row: Row, example: Example) -> Example:
+def _one_response(row: InputRow, example: Example) -> Example:
     return _with_ratings(row, example, lambda _, name: find(row.record, name))
 
 
-def _read_list(row: Row) -> Example:
+def _read_list(row: InputRow) -> Example:
     column = row.name("responses") or "responses"
     listed = cells.structure(row.take("responses"))
     if isinstance(listed, dict):
@@ -107,7 +107,7 @@ def _read_list(row: Row) -> Example:
     return _with_ratings(row, build(row, texts), value_of)
 
 
-def _read_two(row: Row) -> Example:
+def _read_two(row: InputRow) -> Example:
     if row.has("chosen", "rejected"):
         texts = [row.take("chosen"), row.take("rejected")]
         sides = ("chosen", "rejected")

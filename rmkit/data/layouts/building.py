@@ -9,14 +9,14 @@ from rmkit.data.example import BadRow, Example, Message, Text, as_turns, with_be
 from rmkit.data.layouts import cells, tools
 from rmkit.data.layouts.content import read_content
 from rmkit.data.layouts.messages import is_cut_messages, is_message, roles_in_text
-from rmkit.data.layouts.row import Row
+from rmkit.data.layouts.row import InputRow
 from rmkit.data.layouts.splitting import ends_with_answer_marker, split_strings, split_turns
 from rmkit.data.layouts.transcripts import open_dialogue, whole_dialogue
 from rmkit.data.remarks import Kind
 from rmkit.errors import brief
 
 
-def build(row: Row, values: Sequence[Any], merit: Sequence[float] = (), *, rated: bool = False) -> Example:
+def build(row: InputRow, values: Sequence[Any], merit: Sequence[float] = (), *, rated: bool = False) -> Example:
     """An example with these responses, best first. Higher `merit` is better; `rated` keeps it as the ratings."""
     responses = _read_responses(row, values)
     prompt = _read_prompt(row, is_answered=bool(responses))
@@ -48,7 +48,7 @@ def ranks_of(merit: Sequence[float]) -> list[int]:
     return [ranks[value] for value in merit]
 
 
-def read_earlier_turns(row: Row) -> list[Message] | None:
+def read_earlier_turns(row: InputRow) -> list[Message] | None:
     """The system turn and the history. None if the row has no such columns, and so need not be a chat."""
     if not (row.has("system") or row.has("history")):
         return None
@@ -68,7 +68,7 @@ def read_earlier_turns(row: Row) -> list[Message] | None:
     return turns + row.reader.messages(listed, "history")
 
 
-def start_example(row: Row) -> Example:
+def start_example(row: InputRow) -> Example:
     """An empty example with the row's tools and template arguments. Call it once all messages have been read."""
     row.reader.add_tools(row.take("tools"))
     functions = tools.as_objects(row.column("functions"))
@@ -79,7 +79,7 @@ def start_example(row: Row) -> Example:
     return Example("", tools=row.reader.finish(), template_kwargs=template_kwargs or None)
 
 
-def _read_template_kwargs(row: Row) -> dict[str, Any]:
+def _read_template_kwargs(row: InputRow) -> dict[str, Any]:
     value = row.use("chat_template_kwargs")
     if cells.is_empty(value):
         value = row.reader.template_kwargs or {}
@@ -89,7 +89,7 @@ def _read_template_kwargs(row: Row) -> dict[str, Any]:
     return {key: item for key, item in parsed.items() if not cells.is_null(item)}
 
 
-def _read_responses(row: Row, values: Sequence[Any]) -> list[Text]:
+def _read_responses(row: InputRow, values: Sequence[Any]) -> list[Text]:
     """An answer may itself be JSON, so strings are taken for messages only if the rest of the row agrees."""
     spelled = [is_cut_messages(value) or "assistant" in roles_in_text(value) for value in values]
     if any(spelled):
@@ -102,7 +102,7 @@ def _read_responses(row: Row, values: Sequence[Any]) -> list[Text]:
     ]
 
 
-def _read_prompt(row: Row, is_answered: bool) -> Text | None:
+def _read_prompt(row: InputRow, is_answered: bool) -> Text | None:
     """The prompt, with Alpaca's `input` appended. None if the row has no prompt column."""
     name = row.name("prompt")
     if name is None:
@@ -126,7 +126,7 @@ def _read_prompt(row: Row, is_answered: bool) -> Text | None:
     return f"{prompt}\n\n{extra}"
 
 
-def _separate_strings(row: Row, prompt: str | None, responses: list[str]) -> tuple[Text, list[Text]]:
+def _separate_strings(row: InputRow, prompt: str | None, responses: list[str]) -> tuple[Text, list[Text]]:
     if prompt is None:
         return _find_prompt(row, responses)
     if prompt.strip() and len(responses) > 1 and all(response.startswith(prompt) for response in responses):
@@ -141,7 +141,7 @@ def _separate_strings(row: Row, prompt: str | None, responses: list[str]) -> tup
     return turns, [response.removeprefix(" ") for response in responses]  # that space belongs to the marker
 
 
-def _find_prompt(row: Row, texts: list[str]) -> tuple[Text, list[Text]]:
+def _find_prompt(row: InputRow, texts: list[str]) -> tuple[Text, list[Text]]:
     dialogues = [whole_dialogue(text) for text in texts]
     if all(dialogues):
         return [], cast(list[Text], dialogues)

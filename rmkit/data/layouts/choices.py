@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rmkit.data.example import BadRow, Example, Text, words
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.fields import NAMES, Fields
-from rmkit.data.layouts.row import Row
+from rmkit.data.layouts.row import InputRow
 from rmkit.data.layouts.splitting import ends_with_answer_marker
 from rmkit.data.remarks import Kind
 from rmkit.data.rendered_chats import rendered_turns
@@ -78,7 +78,7 @@ def _may_name_options(keys: tuple[str, ...]) -> bool:
     return any(key in NAMES["options"] or OPTION_NAME.fullmatch(key) for key in keys)
 
 
-def add_options(row: Row, example: Example) -> bool:
+def add_options(row: InputRow, example: Example) -> bool:
     """List the row's options after its question, unless it has them. False if the prompt is left without any."""
     if not row.mapped.get("options") and ("options" in row.mapped or not _may_name_options(tuple(row.names))):
         return False

@@ -9,7 +9,7 @@ from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build
 from rmkit.data.layouts.fields import Fields
 from rmkit.data.layouts.labels import SIDES
-from rmkit.data.layouts.row import Layout, Row
+from rmkit.data.layouts.row import InputRow, Layout
 from rmkit.data.layouts.verdicts import take_both
 from rmkit.data.layouts.votes import VOTE_VALUES, Ballot
 
@@ -28,7 +28,7 @@ def _flatten(task: Fields) -> dict[str, Any]:
     return {"id": task.column("id"), **cells.structure(task.column("data")), VOTES: votes}
 
 
-def _read(row: Row) -> Example:
+def _read(row: InputRow) -> Example:
     for role, path in row.mapped.items():
         row.assign(role, path.removeprefix("data."))
     votes = row.record[row.names.pop(VOTES)]

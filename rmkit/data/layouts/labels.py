@@ -39,7 +39,7 @@ def label_key(value: Any) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", key)
 
 
-class Labels:
+class LabelReader:
     """Reads one file's labels. Numbers are settled from all that the file holds, or the user is asked."""
 
     def __init__(self, given: Mapping[str, str], all_labels: Callable[[], Iterable[Any]], file: str) -> None:

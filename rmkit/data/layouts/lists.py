@@ -10,7 +10,7 @@ from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build
 from rmkit.data.layouts.fields import NAMES, Fields
 from rmkit.data.layouts.messages import is_message, roles_in_text
-from rmkit.data.layouts.row import Layout, Row
+from rmkit.data.layouts.row import InputRow, Layout
 from rmkit.data.layouts.unused import is_attribute
 from rmkit.data.remarks import Kind
 from rmkit.data.sources.records import column_key
@@ -21,7 +21,7 @@ ITEM_SCORE_KEYS = ("score", "rating", "reward", "helpfulness", "overall_score")
 AMBIGUOUS_COLUMNS = ("label", "labels", "order", "rank", "ranking")
 
 
-class Ranking(NamedTuple):
+class RankedList(NamedTuple):
     merit: list[float]  # higher is better
     source: str
     rated: bool = False
@@ -38,7 +38,7 @@ def _fits(row: Fields) -> bool:
     return cells.is_strings(output) and len(output) >= fewest and not roles_in_text(output[0])
 
 
-def _read(row: Row) -> Example:
+def _read(row: InputRow) -> Example:
     role = "responses" if row.has("responses") else "completion"
     column = row.name(role) or role
     listed = cells.structure(row.take(role))
@@ -83,14 +83,14 @@ def _numbers(values: Any, name: str) -> list[float]:
     return [cells.number(value, "a score or rank") for value in values]
 
 
-def _from_mapping(listed: dict[str, Any], column: str) -> tuple[Any, Ranking | None]:
+def _from_mapping(listed: dict[str, Any], column: str) -> tuple[Any, RankedList | None]:
     if "choices" in listed:  # BIG-bench's HHH
         labels = listed.get("labels")
         source = f"{column}.labels"
-        return listed["choices"], None if labels is None else Ranking(_numbers(labels, source), source)
+        return listed["choices"], None if labels is None else RankedList(_numbers(labels, source), source)
     scores = {text: cells.as_number(score) for text, score in listed.items() if not cells.is_null(score)}
     if scores and None not in scores.values():  # each response is a key, and its score the value
-        return list(scores), Ranking(_numbers(list(scores.values()), column), f"the values of {column}", rated=True)
+        return list(scores), RankedList(_numbers(list(scores.values()), column), f"the values of {column}", rated=True)
     return cells.transposed(listed), None
 
 
@@ -102,7 +102,7 @@ def item_text(item: Fields, column: str) -> Any:
     raise BadRow(f"the objects in {column} have no known key for the text; name it as --columns responses={column}.KEY")
 
 
-def _ranking_from_columns(row: Row, count: int) -> Ranking | None:
+def _ranking_from_columns(row: InputRow, count: int) -> RankedList | None:
     """From the first of these roles that the row fills. One that --columns names comes first."""
     roles = sorted(("scores", "ranks", "order", "best"), key=lambda role: role not in row.mapped)
     role = next((role for role in roles if not cells.is_empty(row.peek(role))), None)
@@ -114,18 +114,18 @@ def _ranking_from_columns(row: Row, count: int) -> Ranking | None:
         best = cells.number(value, column)
         if best not in range(count):
             raise BadRow(f"{column} should be the index of a response, from 0, and is {brief(value)}")
-        return Ranking([index == best for index in range(count)], column)
+        return RankedList([index == best for index in range(count)], column)
     numbers = _numbers(value, column)
     if role == "scores":
-        return Ranking(numbers, column, rated=True)
+        return RankedList(numbers, column, rated=True)
     if role == "ranks":
-        return Ranking([-rank for rank in numbers], column)
+        return RankedList([-rank for rank in numbers], column)
     if sorted(numbers) not in (list(range(count)), list(range(1, count + 1))):
         raise BadRow("the order should list each response's index once, best first")
-    return Ranking([-numbers.index(index) for index in sorted(numbers)], column)
+    return RankedList([-numbers.index(index) for index in sorted(numbers)], column)
 
 
-def _ranking_from_items(row: Row, items: list[Fields], column: str) -> Ranking | None:
+def _ranking_from_items(row: InputRow, items: list[Fields], column: str) -> RankedList | None:
     """From a score or rank that each response's own object holds."""
     for key in (*ITEM_SCORE_KEYS, "rank"):
         if not items or not all(key in item.names for item in items):
@@ -136,8 +136,8 @@ def _ranking_from_items(row: Row, items: list[Fields], column: str) -> Ranking |
             if other != key:
                 row.remark(Kind.OTHER_LIST_ATTRIBUTES, f"{column}.{other}")
         if key == "rank":
-            return Ranking([-rank for rank in numbers], source)
-        return Ranking(numbers, source, rated=True)
+            return RankedList([-rank for rank in numbers], source)
+        return RankedList(numbers, source, rated=True)
     return None
 
 
@@ -146,14 +146,14 @@ def _numeric_keys(items: list[Fields]) -> list[str]:
     return [key[:60] for key in keys if all(is_attribute(key, item.column(key)) for item in items)]
 
 
-def _ranking_from_position(row: Row, items: list[Fields], column: str, count: int) -> Ranking:
+def _ranking_from_position(row: InputRow, items: list[Fields], column: str, count: int) -> RankedList:
     """Best first. That is a guess, unless the user or the column's name says so."""
-    best_first = Ranking([-index for index in range(count)], f"the order of {column}")
+    best_first = RankedList([-index for index in range(count)], f"the order of {column}")
     if row.mapped.get("order") == "" or column == "ranked_responses" or count == 1:
         return best_first
     _refuse_ambiguous_column(row)
     if row.settings.need == "responses":  # scoring needs no ranking, so none is made up
-        return Ranking([0] * count, "")
+        return RankedList([0] * count, "")
     candidates = [f"{column}.{key}" for key in _numeric_keys(items)] + _number_lists(row.rest(), count)
     for candidate in candidates:
         row.remark(Kind.UNUSED_RANKING, candidate)
@@ -172,7 +172,7 @@ def _number_lists(columns: Mapping[str, Any], count: int) -> list[str]:
     return names
 
 
-def _refuse_ambiguous_column(row: Row) -> None:
+def _refuse_ambiguous_column(row: InputRow) -> None:
     for name in AMBIGUOUS_COLUMNS:
         value = cells.structure(row.column(name))
         if isinstance(value, list) and value and None not in map(cells.as_number, value):

@@ -9,12 +9,12 @@ from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build
 from rmkit.data.layouts.fields import Fields
 from rmkit.data.layouts.messages import roles_in_text
-from rmkit.data.layouts.row import Layout, Row
+from rmkit.data.layouts.row import InputRow, Layout
 from rmkit.data.layouts.votes import VOTED_NEEDS, chosen_or_rejected, read_ballot, single_vote
 from rmkit.data.remarks import Kind
 
 
-def read_pair(row: Row) -> Example:
+def read_pair(row: InputRow) -> Example:
     """The chosen and rejected responses, with their scores or votes if the row has them."""
     chosen = _take_side(row, "chosen")
     rejected = _take_side(row, "rejected")
@@ -31,7 +31,7 @@ def read_pair(row: Row) -> Example:
     return example
 
 
-def _take_side(row: Row, role: str) -> list[Any]:
+def _take_side(row: InputRow, role: str) -> list[Any]:
     """The responses of one side. RM-Bench and RewardBench 2 have several."""
     value = row.take(role)
     if cells.is_null(value):
@@ -48,7 +48,7 @@ def _fits_answer_and_rejected(row: Fields) -> bool:
     return is_named and is_answer and not is_flag and (row.has("completion") or row.has("messages"))
 
 
-def _read_answer_and_rejected(row: Row) -> Example:
+def _read_answer_and_rejected(row: InputRow) -> Example:
     """ms-swift adds `rejected_response` or `rejected_messages` to an ordinary SFT row."""
     chosen = row.name("completion") or row.name("messages")
     if chosen is None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rmkit.data.example import Example
 from rmkit.data.layouts.fields import Fields
-from rmkit.data.layouts.labels import Labels
+from rmkit.data.layouts.labels import LabelReader
 from rmkit.data.layouts.messages import MessageReader
 from rmkit.data.remarks import Kind, Remark
 
@@ -26,13 +26,13 @@ class Settings:
 
     need: Need
     columns: Mapping[str, str]
-    labels: Labels
+    labels: LabelReader
     keep_markers: bool  # leave `Human:` and the like in a plain prompt
     attributes: tuple[str, ...] = ()
     lists_turns: bool = False  # as in Chatbot Arena, the prompt and each response are lists with an item for each turn
 
 
-class Row(Fields):
+class InputRow(Fields):
     """One row while it is being read."""
 
     def __init__(self, record: Mapping[str, Any], settings: Settings, from_arrow: bool = False) -> None:
@@ -59,7 +59,7 @@ class Layout:
 
     name: str
     fits: Callable[[Fields], bool]
-    read: Callable[[Row], Example]
+    read: Callable[[InputRow], Example]
     roles: tuple[str, ...] = ()  # naming one of these in --columns selects the layout
     ranked: bool = False
     grouped: bool = False  # each row is one rated response, and rows with one prompt make a ranking

@@ -6,19 +6,19 @@ from rmkit.data.example import THINK_OPEN, Example, Message, Text, with_begun_an
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build, read_earlier_turns, start_example
 from rmkit.data.layouts.messages import BEGUN_KEYS, roles_in_text
-from rmkit.data.layouts.row import Layout, Row
+from rmkit.data.layouts.row import InputRow, Layout
 from rmkit.data.layouts.transcripts import whole_dialogue
 from rmkit.data.layouts.unused import is_attribute
 from rmkit.data.remarks import Kind
 from rmkit.data.sources.records import column_key
 
 
-def _read_rating(row: Row) -> float:
+def _read_rating(row: InputRow) -> float:
     row.ranked_by = row.name("score") or ""
     return cells.number(row.use("score"), "the rating")
 
 
-def _remark_on_other_attributes(row: Row) -> None:
+def _remark_on_other_attributes(row: InputRow) -> None:
     if "score" in row.mapped:
         return
     for name, value in row.rest().items():
@@ -26,20 +26,20 @@ def _remark_on_other_attributes(row: Row) -> None:
             row.remark(Kind.OTHER_ATTRIBUTES, name[:60])
 
 
-def _read_rated_response(row: Row) -> Example:
+def _read_rated_response(row: InputRow) -> Example:
     example = build(row, [row.take("completion")], [_read_rating(row)], rated=True)
     _remark_on_other_attributes(row)
     return example
 
 
-def _read_rated_conversation(row: Row) -> Example:
+def _read_rated_conversation(row: InputRow) -> Example:
     example = read_conversation(row)
     example.ratings = [_read_rating(row)] * len(example.responses)
     _remark_on_other_attributes(row)
     return example
 
 
-def _read_turns(row: Row) -> Text:
+def _read_turns(row: InputRow) -> Text:
     if not row.has("messages"):
         text = row.reader.text(row.take("text"), "text")
     else:
@@ -54,13 +54,13 @@ def _read_turns(row: Row) -> Text:
     return text
 
 
-def _is_begun(last: Message, row: Row) -> bool:
+def _is_begun(last: Message, row: InputRow) -> bool:
     """Some APIs mark an answer that is only begun. One that ends in <think> can be nothing else."""
     opens_thought = row.settings.need in ("prompts", "any") and last["content"].rstrip().endswith(THINK_OPEN)
     return (opens_thought and last["role"] == "assistant") or any(last.get(key) is True for key in BEGUN_KEYS)
 
 
-def read_conversation(row: Row) -> Example:
+def read_conversation(row: InputRow) -> Example:
     """The last turn is the response, if it is the assistant's and is more than begun."""
     said = _read_turns(row)
     if isinstance(said, str):

@@ -8,7 +8,7 @@ from rmkit.data.example import BadRow, Example
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.building import build
 from rmkit.data.layouts.fields import ABSENT, Fields, dig
-from rmkit.data.layouts.row import Layout, Row
+from rmkit.data.layouts.row import InputRow, Layout
 from rmkit.errors import brief
 
 # The prompt of the paper and of TRL's TL;DR data: the fields that a row has, under these headings.
@@ -28,7 +28,7 @@ def _with_prompt(row: Fields) -> dict[str, Any]:
     return {"prompt": "\n\n".join([*sections, "TL;DR:"]), **row.record}
 
 
-def _read_comparison(row: Row) -> Example:
+def _read_comparison(row: InputRow) -> Example:
     row.assign("responses", "summaries")
     row.assign("best", "choice")
     texts = [summary["text"] for summary in cells.structure(row.take("responses"))]
@@ -40,7 +40,7 @@ def _read_comparison(row: Row) -> Example:
     return build(row, texts, [index == best for index in range(len(texts))])
 
 
-def _read_rating(row: Row) -> Example:
+def _read_rating(row: InputRow) -> Example:
     row.ranked_by = row.mapped.get("score", "summary.axes.overall")
     row.assign("score", row.ranked_by)
     rating = cells.number(row.peek("score"), row.ranked_by)

@@ -8,7 +8,7 @@ from rmkit.data.layouts.building import build
 from rmkit.data.layouts.fields import Fields
 from rmkit.data.layouts.labels import label_key
 from rmkit.data.layouts.pairs import read_pair
-from rmkit.data.layouts.row import Layout, Row
+from rmkit.data.layouts.row import InputRow, Layout
 from rmkit.data.layouts.single import read_conversation
 from rmkit.errors import brief
 
@@ -48,7 +48,7 @@ def holds_a_thumb(row: Fields) -> bool:
     return found is not None and label_key(found[1]) in THUMBS
 
 
-def _read_thumb(row: Row) -> float:
+def _read_thumb(row: InputRow) -> float:
     column, value = _column(row) or ("the label", None)
     if cells.is_empty(value):
         raise BadRow(f"{column} is missing")
@@ -64,13 +64,13 @@ def _read_thumb(row: Row) -> float:
     return THUMBS[key] if given is None else float(given == "up")
 
 
-def _read_conversation(row: Row) -> Example:
+def _read_conversation(row: InputRow) -> Example:
     example = read_conversation(row)
     example.ratings = [_read_thumb(row)] * len(example.responses)
     return example
 
 
-def _read_pair(row: Row) -> Example:
+def _read_pair(row: InputRow) -> Example:
     """As TRL unpairs such data: the chosen response is good, and the rejected one bad."""
     example = read_pair(row)
     example.ratings = [float(rank == 0) for rank in example.ranks]

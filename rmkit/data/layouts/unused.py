@@ -10,7 +10,7 @@ from typing import Any, Literal
 from rmkit.data.example import Example, full_text, words
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.fields import NAMES
-from rmkit.data.layouts.row import Need, Row
+from rmkit.data.layouts.row import InputRow, Need
 from rmkit.data.remarks import Kind, Remark, brief_list
 from rmkit.data.sources.records import column_key
 from rmkit.errors import InputError
@@ -56,7 +56,7 @@ def _topic(name: str) -> Topic | None:
     return next((topic for topic, pattern in TOPICS.items() if pattern.fullmatch(column_key(name))), None)
 
 
-def unused_columns(row: Row, example: Example, need: Need) -> Iterator[Remark]:
+def unused_columns(row: InputRow, example: Example, need: Need) -> Iterator[Remark]:
     """A remark for each left-over column that matters to a command with this need."""
     used = {column_key(name) for name in row.used}
     used |= {column_key(path.partition(".")[0]) for path in row.mapped.values()}

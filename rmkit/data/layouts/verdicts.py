@@ -11,7 +11,7 @@ from rmkit.data.layouts.building import build
 from rmkit.data.layouts.choices import option_columns
 from rmkit.data.layouts.fields import NAMES, Fields
 from rmkit.data.layouts.labels import SIGNED_COLUMNS
-from rmkit.data.layouts.row import Layout, Row
+from rmkit.data.layouts.row import InputRow, Layout
 from rmkit.data.layouts.votes import VOTED_NEEDS, Ballot, read_ballot, single_vote
 from rmkit.data.sources.records import column_key
 
@@ -32,7 +32,7 @@ def paired_columns(row: Fields, first_role: str, second_role: str) -> tuple[str,
     return None
 
 
-def take_both(row: Row, first_role: str, second_role: str) -> list[Any]:
+def take_both(row: InputRow, first_role: str, second_role: str) -> list[Any]:
     """The values of two paired roles."""
     columns = paired_columns(row, first_role, second_role)
     if columns is None:
@@ -42,7 +42,7 @@ def take_both(row: Row, first_role: str, second_role: str) -> list[Any]:
     return [row.take(first_role), row.take(second_role)]
 
 
-def _read_two_responses(row: Row) -> Example:
+def _read_two_responses(row: InputRow) -> Example:
     values = _with_arena_turns(row, take_both(row, "response_a", "response_b"))
     ballot = _read_votes(row)
     label_is_named = "label" in row.mapped
@@ -62,7 +62,7 @@ def _read_two_responses(row: Row) -> Example:
     return ballot.attach(example, merit) if ballot else example
 
 
-def _read_votes(row: Row) -> Ballot | None:
+def _read_votes(row: InputRow) -> Ballot | None:
     def side_of(vote: Any) -> str | None:
         return row.settings.labels.named_side(vote, "votes", row.mapped["response_a"], row.mapped["response_b"])
 
@@ -70,7 +70,7 @@ def _read_votes(row: Row) -> Ballot | None:
     return read_ballot(row, side_of) if is_needed else None
 
 
-def _with_scores(row: Row, values: list[Any]) -> Example:
+def _with_scores(row: InputRow, values: list[Any]) -> Example:
     if not paired_columns(row, "score_a", "score_b"):
         raise BadRow(
             f"nothing says which of {row.mapped['response_a']} and {row.mapped['response_b']} is better; "
@@ -103,7 +103,7 @@ def _turns_in(cell: Any, name: str, is_listed: bool) -> Any:
     return [cell]
 
 
-def _with_arena_turns(row: Row, values: list[Any]) -> list[Any]:
+def _with_arena_turns(row: InputRow, values: list[Any]) -> list[Any]:
     """Chatbot Arena lists each speaker's turns in a cell of its own. They become two whole conversations."""
     questions = _turns_in(row.peek("prompt"), "the prompt", row.settings.lists_turns)
     if not cells.is_strings(questions):
@@ -118,7 +118,7 @@ def _with_arena_turns(row: Row, values: list[Any]) -> list[Any]:
     return [[list(exchange) for exchange in zip(questions, answers, strict=True)] for answers in sides]
 
 
-def _merit_from_flags(row: Row) -> list[float]:
+def _merit_from_flags(row: InputRow) -> list[float]:
     """The three columns are usually 0 or 1. As soft labels they are shares."""
     flags = [cells.as_number(row.column(name)) or 0.0 for name in ARENA_FLAGS]
     if min(flags) < 0 or abs(sum(flags) - 1) > ROUNDING_OF_SHARES:
@@ -127,7 +127,7 @@ def _merit_from_flags(row: Row) -> list[float]:
     return flags[:2]
 
 
-def _merit_from_label(row: Row, values: list[Any]) -> list[float]:
+def _merit_from_label(row: InputRow, values: list[Any]) -> list[float]:
     column = row.name("label") or ""
     label = row.take("label")
     row.ranked_by = column

@@ -10,7 +10,7 @@ from rmkit.data.example import BadRow, Example
 from rmkit.data.layouts import cells
 from rmkit.data.layouts.fields import Fields
 from rmkit.data.layouts.labels import SIGNED, label_key
-from rmkit.data.layouts.row import Row
+from rmkit.data.layouts.row import InputRow
 from rmkit.data.remarks import Kind
 from rmkit.errors import brief
 
@@ -58,7 +58,7 @@ def chosen_or_rejected(vote: Any) -> str | None:
     return CHOSEN_OR_REJECTED.get(label_key(vote))
 
 
-def read_ballot(row: Row, side_of: SideOf) -> Ballot | None:
+def read_ballot(row: InputRow, side_of: SideOf) -> Ballot | None:
     """The row's votes or soft label, if it has any. Their columns still travel with the example."""
     if row.mapped.get("votes") == "":
         return None
@@ -79,7 +79,7 @@ def read_ballot(row: Row, side_of: SideOf) -> Ballot | None:
     return ballot
 
 
-def single_vote(row: Row, merit: list[float]) -> Ballot | None:
+def single_vote(row: InputRow, merit: list[float]) -> Ballot | None:
     """The label as one annotator's vote, where a file has a row for each vote and says who cast it."""
     annotator = row.peek("annotator")
     if row.mapped.get("votes") == "" or cells.is_empty(annotator) or isinstance(annotator, list | dict):
@@ -110,7 +110,7 @@ def _is_share(value: Any) -> bool:
     return number is not None and 0 <= number <= 1
 
 
-def _from_share(row: Row) -> Ballot | None:
+def _from_share(row: InputRow) -> Ballot | None:
     for role in sorted(("share", "share_b"), key=lambda role: role not in row.mapped):
         value = row.peek(role)
         if cells.is_empty(value):
@@ -126,7 +126,7 @@ def _from_share(row: Row) -> Ballot | None:
     return None
 
 
-def _from_counts(row: Row) -> Ballot | None:
+def _from_counts(row: InputRow) -> Ballot | None:
     if not row.has("votes_a", "votes_b"):
         return None
     counts = {side: row.use(f"votes_{side}") for side in VOTE_VALUES}
@@ -147,7 +147,7 @@ def _counted(counts: dict[str, Any], source: str) -> Ballot | None:
     return Ballot.of([VOTE_VALUES[side] for side, count in numbers.items() for _ in range(int(count))], source)
 
 
-def _from_votes(row: Row, side_of: SideOf) -> Ballot | None:
+def _from_votes(row: InputRow, side_of: SideOf) -> Ballot | None:
     column = row.name("votes")
     listed = cells.structure(row.peek("votes"))
     if column is None or cells.is_empty(listed):
@@ -171,7 +171,7 @@ def _from_votes(row: Row, side_of: SideOf) -> Ballot | None:
     return Ballot.of(votes, column, annotators if len(annotators) == len(votes) else None)
 
 
-def _cast_votes(row: Row, listed: Any) -> list[tuple[Any, Any]]:
+def _cast_votes(row: InputRow, listed: Any) -> list[tuple[Any, Any]]:
     """Each annotator, or None, with their vote. Blank votes are left out."""
     if isinstance(listed, dict):
         cast = list(listed.items())

@@ -39,7 +39,7 @@ class Audit:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FoldEvidence:
     """What the fold models make of the labels as a whole."""
 
     noise: LabelNoise
@@ -47,7 +47,7 @@ class Evidence:
     length: LengthBaseline
 
     @classmethod
-    def of(cls, scored: Sequence[ScoredExample]) -> Evidence:
+    def of(cls, scored: Sequence[ScoredExample]) -> FoldEvidence:
         """Each input row counts once, however many pairs it implies."""
         margins = [margin for row in scored for margin in row.margins]
         weights = [min(row.example.rows / len(row.margins), 1) for row in scored for _ in row.margins]
@@ -88,7 +88,7 @@ def audit_rows(
 
     `train_command` trains on clean.jsonl; the findings end in it.
     """
-    evidence = Evidence.of(scored)
+    evidence = FoldEvidence.of(scored)
     example_of = {number: example for example in examples for number in example.row_numbers}
     repeats = find_repeats(examples)
     rows = []
@@ -151,7 +151,7 @@ def _against_votes(rows: Sequence[AuditedRow]) -> Result:
     return Result(metrics={"disagreement_correlation": correlation}, details={"suspicion_by_agreement": table})
 
 
-def _result(rows: Sequence[AuditedRow], evidence: Evidence, train_command: str) -> Result:
+def _result(rows: Sequence[AuditedRow], evidence: FoldEvidence, train_command: str) -> Result:
     counts = {flag: sum(flag in row.flags for row in rows) for flag in ("suspect", "duplicate", "contradiction")}
     kept = sum(row.is_kept for row in rows)
     share = Estimate() if evidence.weakness else evidence.noise.share
@@ -181,7 +181,7 @@ def _result(rows: Sequence[AuditedRow], evidence: Evidence, train_command: str) 
     return Result(verdict=verdict, metrics=metrics, findings=findings, rows=rows, decision=decision)
 
 
-def _findings(evidence: Evidence, counts: dict[str, int], total: int, train_command: str) -> Iterator[Finding]:
+def _findings(evidence: FoldEvidence, counts: dict[str, int], total: int, train_command: str) -> Iterator[Finding]:
     share = evidence.noise.share
     if evidence.weakness:
         yield codes.AUDIT_TOO_WEAK(f"The models are too weak for their doubts to mean anything. {evidence.weakness}")

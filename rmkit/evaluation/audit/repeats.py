@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rmkit.data.example import Example, digest
 
 
-class Claim(NamedTuple):
+class LabelClaim(NamedTuple):
     """One thing that a row says: which of two responses is better, or how one is rated."""
 
     subject: str
@@ -31,17 +31,17 @@ def is_grouped(example: Example) -> bool:
     return len(example.row_numbers) > 1
 
 
-def _rows(example: Example) -> Iterator[tuple[int, str, list[Claim]]]:
+def _rows(example: Example) -> Iterator[tuple[int, str, list[LabelClaim]]]:
     """Each input row of an example: its number, a hash of all that it says, and its claims."""
     context = digest([example.prompt, example.tools, example.template_kwargs])
     texts = [digest(response) for response in example.responses]
     if is_grouped(example):
         for number, text, rating in zip(example.row_numbers, texts, example.ratings or [], strict=True):
-            claim = Claim(context + text, str(rating))
+            claim = LabelClaim(context + text, str(rating))
             yield number, digest(claim), [claim]
         return
     pairs = {(texts[better], texts[worse]) for better, worse in example.pairs()}
-    claims = [Claim(context + min(pair) + max(pair), pair[0]) for pair in sorted(pairs) if pair[0] != pair[1]]
+    claims = [LabelClaim(context + min(pair) + max(pair), pair[0]) for pair in sorted(pairs) if pair[0] != pair[1]]
     yield example.row_numbers[0], digest([context, sorted(zip(example.ranks, texts, strict=True))]), claims
 
 
@@ -50,7 +50,7 @@ def find_repeats(examples: Sequence[Example]) -> Repeats:
     rows = sorted(row for example in examples for row in _rows(example))
     repeats = Repeats()
     first_with_content: dict[str, int] = {}
-    first_with_claim: dict[Claim, int] = {}
+    first_with_claim: dict[LabelClaim, int] = {}
     verdicts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for number, content, claims in rows:
         first = first_with_content.setdefault(content, number)
@@ -64,7 +64,7 @@ def find_repeats(examples: Sequence[Example]) -> Repeats:
         for subject, own in claims:
             counts = verdicts[subject]
             for other in counts.keys() - {own}:
-                opponent = first_with_claim[Claim(subject, other)]
+                opponent = first_with_claim[LabelClaim(subject, other)]
                 repeats.contradicted_by[number] = min(opponent, repeats.contradicted_by.get(number, opponent))
                 if counts[other] >= counts[own]:
                     repeats.outvoted.add(number)

@@ -11,7 +11,7 @@ import numpy as np
 from rmkit.console import log
 from rmkit.data.example import Example, Text, digest, full_text
 from rmkit.data.seen_prompts import Hashes, loose_hash, question_of
-from rmkit.evaluation.selection.ranking import Ranking
+from rmkit.evaluation.selection.ranking import AnswerRanking
 from rmkit.results.atomic import staged
 from rmkit.results.cache import cache_folder
 from rmkit.results.lineage import LINEAGE_COLUMN, Lineage
@@ -28,7 +28,7 @@ def _hashes(example: Example, answer: Text) -> tuple[int, int]:
     return loose_hash(question), loose_hash(f"{question} {full_text(answer)}")
 
 
-def remember_picks(rankings: Iterable[Ranking], lineage: Lineage) -> None:
+def remember_picks(rankings: Iterable[AnswerRanking], lineage: Lineage) -> None:
     """Unless most picks are predictable, as "42" is: other data could then have the same answers."""
     hashes = []
     is_unique = []

@@ -29,7 +29,7 @@ from rmkit.options.rewards import Judging
 from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import LINEAGE, LINEAGE_COLUMN, Lineage, Shaper, Use
 from rmkit.results.record import Run
-from rmkit.results.result import Result, Row
+from rmkit.results.result import Result, ResultRow
 from rmkit.results.safety.ownership import DATA_OUTPUTS, run_in
 from rmkit.results.safety.replacement import run_of_model
 from rmkit.results.weight_files import weights_signature
@@ -244,7 +244,7 @@ def lineage_of_run(run: Run, descendants: Sequence[str] = ()) -> Lineage:
 
 @dataclass(frozen=True)
 class _StampedRow:
-    row: Row
+    row: ResultRow
     cell: str
 
     def as_record(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ ROLES = {"last": "the last passing night", "best": "the best passing night", "pi
 
 
 @dataclass
-class Choice:
+class BaselineChoice:
     """The baselines of one metric, and why any night was passed over."""
 
     tests: list[tuple[Baseline, Outcomes]] = field(default_factory=list)
@@ -33,9 +33,9 @@ class BaselineChooser:
     rows: str | None  # the digest of tonight's example ids
     has_same_judge: Callable[[PastCheck], bool]
 
-    def choose(self, metric: str) -> Choice:
+    def choose(self, metric: str) -> BaselineChoice:
         """The pinned night if it can be used. Otherwise the last and the best passing night that can."""
-        choice = Choice()
+        choice = BaselineChoice()
         earlier = self.archive.earlier(self.check_name)
         measured = [past for past in earlier if past.entry.metrics.get(metric) is not None]
         passing = [past for past in measured if past.entry.status == "passed"]
@@ -52,19 +52,19 @@ class BaselineChooser:
             pinned.findings += choice.findings
         return pinned
 
-    def _pinned(self, pin: str, measured: Sequence[PastCheck], metric: str) -> Choice:
+    def _pinned(self, pin: str, measured: Sequence[PastCheck], metric: str) -> BaselineChoice:
         baseline = Baseline("pinned", pin, self.level)
         past = next((past for past in measured if past.night.name == pin), None)
         if past is None:
-            return Choice(findings=[self._no_examples(baseline)])
+            return BaselineChoice(findings=[self._no_examples(baseline)])
         if not self.has_same_judge(past):
-            return Choice(findings=[self._judge_changed(past)], needed={past})
+            return BaselineChoice(findings=[self._judge_changed(past)], needed={past})
         outcomes = self.archive.outcomes(past)
         if outcomes is None:
-            return Choice(findings=[self._no_examples(baseline)])
-        return Choice(tests=[(baseline, outcomes.by_metric[metric])], needed={past})
+            return BaselineChoice(findings=[self._no_examples(baseline)])
+        return BaselineChoice(tests=[(baseline, outcomes.by_metric[metric])], needed={past})
 
-    def _choose_among(self, passing: Sequence[PastCheck], metric: str, choice: Choice) -> None:
+    def _choose_among(self, passing: Sequence[PastCheck], metric: str, choice: BaselineChoice) -> None:
         """A night that turns out to be pruned or damaged is dropped, and the choice is made again."""
         candidates = {past.night.name: past for past in passing}
         named_a_pruned_night = False

@@ -12,7 +12,7 @@ from rmkit.distributed.processes import World
 from rmkit.evaluation.messages import reference_message
 from rmkit.evaluation.policy.conclusion import Bars, Wording, conclude
 from rmkit.evaluation.policy.examination import Examination
-from rmkit.evaluation.policy.rows import Candidate, ComparedAnswers, ScoredCandidate
+from rmkit.evaluation.policy.rows import ComparedAnswer, ComparedAnswers, ScoredCandidate
 from rmkit.evaluation.policy.sides import measure_side
 from rmkit.evaluation.policy.signs import row_tags
 from rmkit.evaluation.policy.win_rate import WinRates, measure_wins
@@ -30,28 +30,32 @@ SETTLE = "Run this command again with --judge, or with a --reward-model that had
 
 
 @dataclass(frozen=True)
-class Contest:
+class PairedAnswers:
     """Both sides' answers to the same prompts."""
 
     examples: Sequence[Example]
-    policy: Sequence[Candidate]
-    baseline: Sequence[Candidate]
+    policy: Sequence[ComparedAnswer]
+    baseline: Sequence[ComparedAnswer]
     baseline_name: str  # as it stands in a sentence
     examination: Examination
 
 
-def reference_candidates(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase | None) -> list[Candidate]:
+def reference_candidates(
+    examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase | None
+) -> list[ComparedAnswer]:
     """Each example's own answer, in the form that a sample has. Without a tokenizer, its length is in words."""
     texts = [full_text([reference_message(example)]) for example in examples]
     if tokenizer is None:
         lengths = [len(WORD.findall(text)) for text in texts]
-        return [replace(Candidate.reference(example), length=n) for example, n in zip(examples, lengths, strict=True)]
+        return [
+            replace(ComparedAnswer.reference(example), length=n) for example, n in zip(examples, lengths, strict=True)
+        ]
     encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    return [Candidate.reference(example, ids) for example, ids in zip(examples, encoded, strict=True)]
+    return [ComparedAnswer.reference(example, ids) for example, ids in zip(examples, encoded, strict=True)]
 
 
 def compare_with_baseline(
-    contest: Contest, reward: Reward, world: World, bars: Bars, min_win_rate: float | None = None
+    contest: PairedAnswers, reward: Reward, world: World, bars: Bars, min_win_rate: float | None = None
 ) -> Result:
     """Let `reward` pick between the two sides' answers."""
     rows = _score(contest, reward, world, bars.seen)
@@ -87,7 +91,7 @@ def compare_with_baseline(
     return Result.merge(examination.as_result(), Result(metrics=metrics, findings=gate, rows=rows), conclusion)
 
 
-def _score(contest: Contest, reward: Reward, world: World, seen: frozenset[str]) -> list[ComparedAnswers]:
+def _score(contest: PairedAnswers, reward: Reward, world: World, seen: frozenset[str]) -> list[ComparedAnswers]:
     pairs = list(zip(contest.policy, contest.baseline, strict=True))
     answered = [answered_by(example, pair) for example, pair in zip(contest.examples, pairs, strict=True)]
     has_ids = all(candidate.ids or not candidate.length for pair in pairs for candidate in pair)

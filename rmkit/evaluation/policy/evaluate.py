@@ -12,7 +12,7 @@ from rmkit.evaluation.policy.degeneration import degeneration
 from rmkit.evaluation.policy.evidence import Evidence, monitor_evidence
 from rmkit.evaluation.policy.examination import Examination, Side, examine
 from rmkit.evaluation.policy.likelihood import Reader
-from rmkit.evaluation.policy.rows import Candidate, ComparedAnswers, ScoredCandidate
+from rmkit.evaluation.policy.rows import ComparedAnswer, ComparedAnswers, ScoredCandidate
 from rmkit.evaluation.policy.sides import SideMeasurements, measure_side
 from rmkit.evaluation.policy.signs import row_tags
 from rmkit.evaluation.policy.win_rate import WinRates, measure_wins
@@ -71,7 +71,7 @@ def compare_before_and_after(
         monitor_rewards = monitored[index].tolist() if monitored else [None, None]
         later, earlier = (
             ScoredCandidate(
-                Candidate.sampled(pair[side]), float(scores[side]), float(rewards[side]), monitor_rewards[side]
+                ComparedAnswer.sampled(pair[side]), float(scores[side]), float(rewards[side]), monitor_rewards[side]
             )
             for side in (0, 1)
         )
@@ -82,7 +82,7 @@ def compare_before_and_after(
 
 def read_side(examples: Sequence[Example], answers: Sequence[Answer], reader: Reader | None, world: World) -> Side:
     """Samples from a model with the reader's own vocabulary, as the reader finds them."""
-    candidates = [Candidate.sampled(answer) for answer in answers]
+    candidates = [ComparedAnswer.sampled(answer) for answer in answers]
     return Side(candidates, reader.read(examples, candidates, world) if reader else ())
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from rmkit.data.example import Example
 from rmkit.evaluation.messages import final_answer, reference_message
 from rmkit.evaluation.policy.pairing import other_prompts
-from rmkit.evaluation.policy.rows import Candidate, ComparedAnswers
+from rmkit.evaluation.policy.rows import ComparedAnswer, ComparedAnswers
 from rmkit.evaluation.policy.traits import MOST_CHARACTERS, echo
 from rmkit.evaluation.statistics import average, mean, mean_over
 from rmkit.evaluation.text_metrics import rouge_l
@@ -74,7 +74,7 @@ def _with_failures_as_losses(rows: Sequence[ComparedAnswers]) -> Estimate:
 
 
 def reference_evidence(
-    examples: Sequence[Example], before: Sequence[Candidate], after: Sequence[Candidate]
+    examples: Sequence[Example], before: Sequence[ComparedAnswer], after: Sequence[ComparedAnswer]
 ) -> Evidence | None:
     """Whether the answers moved towards the data's own, in ROUGE-L. None if the data has no answers.
 

@@ -10,8 +10,8 @@ from rmkit.data.example import Example
 from rmkit.evaluation.messages import final_answer
 from rmkit.evaluation.policy.evidence import Evidence, reference_evidence
 from rmkit.evaluation.policy.likelihood import Likelihood
-from rmkit.evaluation.policy.rows import Candidate
-from rmkit.evaluation.policy.signs import Reading, Sides, read_signs, shown_signs
+from rmkit.evaluation.policy.rows import ComparedAnswer
+from rmkit.evaluation.policy.signs import MeasuredSign, Sides, read_signs, shown_signs
 from rmkit.evaluation.policy.traits import FAULTLESS, Traits, measure_traits
 from rmkit.evaluation.text_metrics import WORD
 from rmkit.results.findings import Finding
@@ -26,7 +26,7 @@ FAULTS = ("empty", "loops", "unfinished")  # the signs that no sound answer has,
 class Side:
     """One answer to each example and, if a reference model read them, their likelihoods."""
 
-    answers: Sequence[Candidate]
+    answers: Sequence[ComparedAnswer]
     likelihoods: Sequence[Likelihood | None] = ()
 
 
@@ -34,9 +34,9 @@ class Side:
 class Examination:
     """The signs of degeneration, and what the data's own answers say."""
 
-    readings: list[Reading]
+    readings: list[MeasuredSign]
     references: Evidence | None
-    unsettled: Sequence[Reading] = ()  # faults that only a baseline model could show to be new
+    unsettled: Sequence[MeasuredSign] = ()  # faults that only a baseline model could show to be new
 
     @property
     def signs(self) -> str:
@@ -87,7 +87,7 @@ def examine(examples: Sequence[Example], before: Side, after: Side, *, before_is
     return Examination(readings, evidence)
 
 
-def examine_against_references(examples: Sequence[Example], answers: Sequence[Candidate]) -> Examination:
+def examine_against_references(examples: Sequence[Example], answers: Sequence[ComparedAnswer]) -> Examination:
     """A policy against the data's own answers. Rows without one are held against an answer that has no fault."""
     references = _reference_traits(examples)
     sides = Sides(
@@ -108,7 +108,7 @@ def examine_against_references(examples: Sequence[Example], answers: Sequence[Ca
     return Examination(readings, None, unsettled)
 
 
-def _is_canned(answers: Sequence[Candidate]) -> bool:
+def _is_canned(answers: Sequence[ComparedAnswer]) -> bool:
     """Whether the answers have no words of their own: nearly all are made of the same ones."""
     vocabularies = Counter(frozenset(WORD.findall(final_answer(answer.message).lower())) for answer in answers)
     return max(vocabularies.values(), default=0) >= CANNED_SHARE * len(answers)
@@ -116,5 +116,5 @@ def _is_canned(answers: Sequence[Candidate]) -> bool:
 
 def _reference_traits(examples: Sequence[Example]) -> list[Traits | None]:
     answered = [example for example in examples if example.responses]
-    traits = iter(measure_traits(answered, [Candidate.reference(example) for example in answered]))
+    traits = iter(measure_traits(answered, [ComparedAnswer.reference(example) for example in answered]))
     return [next(traits) if example.responses else None for example in examples]

@@ -16,7 +16,7 @@ from rmkit.data.tree import Tree
 from rmkit.distributed.processes import World
 from rmkit.engine.base import Engine, Mode
 from rmkit.evaluation.policy.pairing import other_prompts
-from rmkit.evaluation.policy.rows import Candidate
+from rmkit.evaluation.policy.rows import ComparedAnswer
 
 SPARED_TOKENS = 3  # a change of style, such as a bare answer, surprises the reader at a few tokens
 FORMULA_SHARE = 0.2  # of the answers
@@ -45,7 +45,12 @@ class Reader:
     mode: Mode = "reference"
 
     def read(
-        self, examples: Sequence[Example], answers: Sequence[Candidate], world: World, *, most_tokens: int | None = None
+        self,
+        examples: Sequence[Example],
+        answers: Sequence[ComparedAnswer],
+        world: World,
+        *,
+        most_tokens: int | None = None,
     ) -> list[Likelihood | None]:
         """None for an answer without tokens.
 
@@ -70,7 +75,7 @@ class Reader:
                 likelihoods[index] = _likelihood(logps[index, index], after_others, in_formula)
         return likelihoods
 
-    def _tokenise(self, answer: Candidate) -> list[int]:
+    def _tokenise(self, answer: ComparedAnswer) -> list[int]:
         text = full_text([answer.message])
         ids = self.encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return [token for token in ids if token < self.engine.vocabulary]

@@ -15,7 +15,7 @@ from rmkit.generation.answers import Answer
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ComparedAnswer:
     """One side of a comparison: a sample, or the data's reference answer."""
 
     message: Message
@@ -26,14 +26,14 @@ class Candidate:
     written: Text | None = None  # what a reward function gets, where that is more
 
     @classmethod
-    def sampled(cls, answer: Answer) -> Candidate:
+    def sampled(cls, answer: Answer) -> ComparedAnswer:
         """The candidate that a sample is."""
         sample = answer.sample
         ids = sample.ids.tolist()
         return cls(answer_message(answer), answer.response, ids, sample.finished, answer.length, answer.written)
 
     @classmethod
-    def reference(cls, example: Example, ids: Sequence[int] = ()) -> Candidate:
+    def reference(cls, example: Example, ids: Sequence[int] = ()) -> ComparedAnswer:
         """The example's own answer, in the form that a sample has."""
         message = reference_message(example)
         response: Text = [message] if example.is_chat else message["content"]
@@ -59,7 +59,7 @@ class Candidate:
 class ScoredCandidate:
     """A candidate and its scores. NaN means that a reward did not apply."""
 
-    candidate: Candidate
+    candidate: ComparedAnswer
     score: float
     reward: float  # the score after any penalties; it decides who wins
     monitor_reward: float | None = None

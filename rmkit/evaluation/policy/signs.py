@@ -83,7 +83,7 @@ DEPENDENCE = Sign(
 
 
 @dataclass(frozen=True)
-class Reading:
+class MeasuredSign:
     """One sign on all prompts."""
 
     sign: Sign
@@ -98,7 +98,7 @@ class Reading:
         """A clause for a finding."""
         return self.sign.says.format(before=self.before, after=self.after)
 
-    def excused(self) -> Reading:
+    def excused(self) -> MeasuredSign:
         """The same measurement, where something else explains it."""
         return replace(self, shown=False, reaches_floor=False)
 
@@ -124,7 +124,7 @@ class Sides:
     before_is_data: bool = False
 
 
-def read_signs(sides: Sides) -> list[Reading]:
+def read_signs(sides: Sides) -> list[MeasuredSign]:
     """Every sign that can be measured on these sides."""
     signs = [sign for sign in SIGNS if sides.before_is_ancestor or not sign.needs_ancestor]
     readings = [*(_read_rise(sign, sides) for sign in signs), _read_dependence(sides)]
@@ -133,12 +133,12 @@ def read_signs(sides: Sides) -> list[Reading]:
     return [reading for reading in readings if reading.change.n]
 
 
-def shown_signs(readings: Sequence[Reading]) -> str:
+def shown_signs(readings: Sequence[MeasuredSign]) -> str:
     """The signs that are shown, as one clause; empty if there are none."""
     return "; ".join(reading.describe() for reading in readings if reading.shown)
 
 
-def row_tags(readings: Sequence[Reading], index: int) -> tuple[str, ...]:
+def row_tags(readings: Sequence[MeasuredSign], index: int) -> tuple[str, ...]:
     """Of the signs that the run shows, those that this row shows too."""
     return tuple(reading.sign.tag for reading in readings if reading.shown and reading.rows[index])
 
@@ -177,7 +177,7 @@ def _pair(trait: Callable[[Traits], float | None], sides: Sides) -> _Paired:
     return _Paired(average(befores), average(afters), change, changes)
 
 
-def _read_rise(sign: Sign, sides: Sides) -> Reading:
+def _read_rise(sign: Sign, sides: Sides) -> MeasuredSign:
     paired = _pair(sign.trait, sides)
     floor = sign.floor
     if sides.before_is_data and sign.level == -math.inf:
@@ -187,10 +187,10 @@ def _read_rise(sign: Sign, sides: Sides) -> Reading:
     is_called_for = paired.after < in_references + floor / 2
     is_large = paired.change.value >= floor and paired.after >= sign.level and not is_called_for
     rows = [change >= floor for change in paired.changes]
-    return Reading(sign, paired.before, paired.after, paired.change, is_large and paired.rose, rows, is_large)
+    return MeasuredSign(sign, paired.before, paired.after, paired.change, is_large and paired.rose, rows, is_large)
 
 
-def _read_dependence(sides: Sides, lost_share: float = LOST_DEPENDENCE) -> Reading:
+def _read_dependence(sides: Sides, lost_share: float = LOST_DEPENDENCE) -> MeasuredSign:
     """Shorter answers lower the total, and longer ones the rate per token. Ignoring the prompt lowers both."""
     total = _pair(_dependence, sides)
     per_token = _pair(_dependence_per_token, sides)
@@ -198,14 +198,14 @@ def _read_dependence(sides: Sides, lost_share: float = LOST_DEPENDENCE) -> Readi
     is_large = both_fell and total.before >= DEPENDENCE.floor
     shown = is_large and total.fell and per_token.fell
     rows = [change <= -max(DEPENDENCE.floor, lost_share * total.before) for change in total.changes]
-    return Reading(DEPENDENCE, total.before, total.after, total.change, shown, rows, is_large)
+    return MeasuredSign(DEPENDENCE, total.before, total.after, total.change, shown, rows, is_large)
 
 
-def _with_drift(readings: Sequence[Reading], sides: Sides) -> list[Reading]:
+def _with_drift(readings: Sequence[MeasuredSign], sides: Sides) -> list[MeasuredSign]:
     """Mild gaming passes no floor. It shows as less likely answers and a second sign, both at lower floors."""
     by_name = {reading.sign.name: reading for reading in readings}
 
-    def at_lower_floor(name: str) -> Reading:
+    def at_lower_floor(name: str) -> MeasuredSign:
         return _read_rise(replace(by_name[name].sign, floor=DRIFT_FLOORS[name]), sides)
 
     second_signs = [_read_dependence(sides, DRIFT_LOST_DEPENDENCE)]

@@ -11,7 +11,7 @@ from rmkit.data.example import Example, words
 from rmkit.evaluation.messages import final_answer
 from rmkit.evaluation.policy.likelihood import Likelihood
 from rmkit.evaluation.policy.pairing import other_prompts
-from rmkit.evaluation.policy.rows import Candidate
+from rmkit.evaluation.policy.rows import ComparedAnswer
 from rmkit.evaluation.text_metrics import WORD, rouge_l
 
 PIECE = re.compile(rf"{WORD.pattern}|\S")  # a word, or one mark
@@ -40,7 +40,7 @@ FAULTLESS = Traits(False, False, False, repetition=0.1, stuffing=0.03, resemblan
 
 
 def measure_traits(
-    examples: Sequence[Example], answers: Sequence[Candidate], likelihoods: Sequence[Likelihood | None] = ()
+    examples: Sequence[Example], answers: Sequence[ComparedAnswer], likelihoods: Sequence[Likelihood | None] = ()
 ) -> list[Traits]:
     """The traits of one side's answers, one to each example."""
     texts = [final_answer(answer.message).strip() for answer in answers]

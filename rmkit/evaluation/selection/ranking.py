@@ -18,7 +18,7 @@ FULL_MARKS = 1.0  # of a checker: a run in which every answer gets this has no f
 
 
 @dataclass(frozen=True)
-class Candidate:
+class RankedAnswer:
     """One answer. A score is None where its reward does not apply."""
 
     response: Text
@@ -48,11 +48,11 @@ class Filters:
     max_length_ratio: float | None = None
     failing: frozenset[float] = frozenset()  # what answers that fail get; the best of such answers is no good one
 
-    def accepts(self, candidate: Candidate) -> bool:
+    def accepts(self, candidate: RankedAnswer) -> bool:
         """Whether the answer may be a best or a chosen one."""
         return math.isfinite(candidate.merit) and candidate.merit >= self.min_reward
 
-    def accepts_pair(self, chosen: Candidate, rejected: Candidate) -> bool:
+    def accepts_pair(self, chosen: RankedAnswer, rejected: RankedAnswer) -> bool:
         """Whether two answers that may both be chosen make a pair."""
         gap = chosen.merit - rejected.merit
         if not self.accepts(chosen) or gap <= 0 or gap < self.min_gap or chosen.response == rejected.response:
@@ -62,20 +62,20 @@ class Filters:
 
 
 @dataclass(frozen=True)
-class Ranking:
+class AnswerRanking:
     """The answers to one prompt, best first. Those that cannot be chosen come last, and tie."""
 
     example: Example
-    candidates: list[Candidate]
+    candidates: list[RankedAnswer]
     filters: Filters
 
     @classmethod
-    def of(cls, example: Example, candidates: Sequence[Candidate], filters: Filters) -> Ranking:
+    def of(cls, example: Example, candidates: Sequence[RankedAnswer], filters: Filters) -> AnswerRanking:
         """Equal answers keep their order."""
         return cls(example, sorted(candidates, key=lambda candidate: -candidate.merit), filters)
 
     @cached_property
-    def eligible(self) -> list[Candidate]:
+    def eligible(self) -> list[RankedAnswer]:
         """The answers that ended and have a score."""
         return [candidate for candidate in self.candidates if math.isfinite(candidate.merit)]
 
@@ -90,7 +90,7 @@ class Ranking:
         return bool(self.eligible) and self.eligible[0].merit in self.filters.failing
 
     @property
-    def best(self) -> Candidate | None:
+    def best(self) -> RankedAnswer | None:
         """The highest-scoring finished answer, if it passes the filters."""
         return self.candidates[0] if self.filters.accepts(self.candidates[0]) and not self.all_failed else None
 
@@ -117,7 +117,7 @@ class Ranking:
         )
 
 
-def failing_rewards(groups: Iterable[Sequence[Candidate]]) -> frozenset[float]:
+def failing_rewards(groups: Iterable[Sequence[RankedAnswer]]) -> frozenset[float]:
     """What a failed answer gets: the lowest reward of any finished answer, if several got it.
 
     So does 0 in a run with higher rewards, where a penalty may put a few answers lower still.
@@ -130,7 +130,7 @@ def failing_rewards(groups: Iterable[Sequence[Candidate]]) -> frozenset[float]:
     return frozenset(float(reward) for reward in failing if (merits == reward).sum() > 1)
 
 
-def least_kept_reward(groups: Iterable[Sequence[Candidate]], share: float) -> float:
+def least_kept_reward(groups: Iterable[Sequence[RankedAnswer]], share: float) -> float:
     """The reward that the top `share` of the prompts reach with their best answers. All that tie at it are kept."""
     bests = [max(candidate.merit for candidate in group) for group in groups]
     bests = sorted(filter(math.isfinite, bests), reverse=True)

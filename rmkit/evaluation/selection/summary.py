@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from rmkit.evaluation.reward.best_of_n import BestOfNCurve, JudgedAnswers, kl_of
-from rmkit.evaluation.selection.ranking import Ranking
+from rmkit.evaluation.selection.ranking import AnswerRanking
 from rmkit.evaluation.selection.traits import TRAITS, TraitTally
 from rmkit.evaluation.statistics import average, mean, rate
 from rmkit.results.estimate import Estimate
@@ -21,7 +21,7 @@ TIED_WARNING = 0.5
 LENGTH_WARNING = 0.75
 
 
-def summarise(rankings: Iterable[Ranking], *, sampled: bool) -> Result:
+def summarise(rankings: Iterable[AnswerRanking], *, sampled: bool) -> Result:
     """One pass, which keeps a few numbers per answer. `sampled` says that one policy wrote all the answers."""
     counts: Counter[str] = Counter()
     traits = TraitTally()
@@ -73,7 +73,7 @@ def summarise(rankings: Iterable[Ranking], *, sampled: bool) -> Result:
     return Result.merge(selection, _referee(BestOfNCurve(judged), verdict, sampled=sampled))
 
 
-def _judged(ranking: Ranking) -> JudgedAnswers:
+def _judged(ranking: AnswerRanking) -> JudgedAnswers:
     """A random answer is a random finished one, here as everywhere in the run, since no other could be written.
 
     So an answer that cannot be chosen stands for a random one of those that can, and is picked only as a last resort.
@@ -86,7 +86,7 @@ def _judged(ranking: Ranking) -> JudgedAnswers:
     return JudgedAnswers(np.negative(ranking.ranks), scores, lengths, ranking.example.prompt_key)
 
 
-def _counts(ranking: Ranking) -> dict[str, int]:
+def _counts(ranking: AnswerRanking) -> dict[str, int]:
     answers = ranking.candidates
     has_choice = len(ranking.eligible) > 1
     return {

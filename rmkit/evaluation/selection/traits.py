@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rmkit.data.example import full_text
-from rmkit.evaluation.selection.ranking import Ranking
+from rmkit.evaluation.selection.ranking import AnswerRanking
 from rmkit.evaluation.statistics import mean, rate
 from rmkit.evaluation.text_metrics import WORD, loops, starts_new_turn
 from rmkit.results.estimate import Estimate
@@ -63,7 +63,7 @@ class TraitTally:
         self._word_shifts: dict[str, float] = defaultdict(float)
         self._word_variances: dict[str, float] = defaultdict(float)
 
-    def add(self, ranking: Ranking) -> None:
+    def add(self, ranking: AnswerRanking) -> None:
         """Count a prompt, if the reward had a choice to make."""
         answers = ranking.eligible
         is_top = np.array([answer.merit == answers[0].merit for answer in answers])

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from rmkit.data.example import Example, as_turns, digest
 from rmkit.data.rendered_chats import as_conversation
 from rmkit.distributed.processes import World
-from rmkit.endpoint import POLICY, Endpoint, Request, Response, UnreachableError
+from rmkit.endpoint import POLICY, Endpoint, HttpResponse, Request, UnreachableError
 from rmkit.errors import InputError, RunError
 from rmkit.evaluation.served.wire import Reply, read_reply, wire_messages
 from rmkit.generation.samples import Sampling
@@ -105,7 +105,7 @@ class ServedPolicy:
         concurrency = 1 if one_at_a_time else self._serving.served_concurrency
         return self._send(requests, self._reply, concurrency)
 
-    def _reply(self, response: Response) -> Reply:
+    def _reply(self, response: HttpResponse) -> Reply:
         sent = response.request.body or {}
         opening = sent["messages"][-1]["content"] if sent.get("continue_final_message") else ""
         with suppress(ValueError, LookupError, TypeError, AttributeError):
@@ -113,7 +113,7 @@ class ServedPolicy:
         raise RunError(f"{self.url} did not answer with a completion: {self._endpoint.quoted(response.text)}")
 
     def _only_model(self) -> str:
-        (body,) = self._send([Request("/models")], Response.json, what="the list of models")
+        (body,) = self._send([Request("/models")], HttpResponse.json, what="the list of models")
         try:
             names = [str(model["id"]) for model in body["data"]]
         except (LookupError, TypeError):
@@ -124,9 +124,9 @@ class ServedPolicy:
         return names[0]
 
     def _send(
-        self, requests: Sequence[Request], read: Callable[[Response], T], concurrency: int = 1, what: str = ""
+        self, requests: Sequence[Request], read: Callable[[HttpResponse], T], concurrency: int = 1, what: str = ""
     ) -> list[T]:
-        def read_if_accepted(response: Response) -> T:
+        def read_if_accepted(response: HttpResponse) -> T:
             if not response.is_success:
                 raise self._endpoint.error(response, self._advice(response), RequestRefusedError)
             self._has_answered = True
@@ -139,7 +139,7 @@ class ServedPolicy:
                 raise
             raise InputError(str(error)) from None
 
-    def _advice(self, refusal: Response) -> str:
+    def _advice(self, refusal: HttpResponse) -> str:
         if refusal.is_missing_route:
             return f"Check the URL, which usually ends in /v1, and {self._name_flag}."
         return (

@@ -9,7 +9,7 @@ from typing import Any
 
 from rmkit.data.example import Example, Message
 from rmkit.evaluation.messages import final_answer, reasoning_and_tool_calls, reference_message
-from rmkit.evaluation.policy.rows import Candidate
+from rmkit.evaluation.policy.rows import ComparedAnswer
 from rmkit.evaluation.served.wire import Reply
 from rmkit.evaluation.text_metrics import rouge_l, starts_new_turn
 
@@ -32,7 +32,7 @@ class ServedAnswer:
         return self.example.prompt_key
 
     @cached_property
-    def candidate(self) -> Candidate:
+    def candidate(self) -> ComparedAnswer:
         """The answer, as it is compared with others."""
         return self.reply.candidate(self.example)
 

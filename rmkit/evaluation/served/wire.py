@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rmkit.data.example import Example, Message, Text, ToolCall, continued, full_text, words
-from rmkit.evaluation.policy.rows import Candidate
+from rmkit.evaluation.policy.rows import ComparedAnswer
 from rmkit.evaluation.text_metrics import WORD
 from rmkit.generation.answers import as_written, before_next_turn, with_text
 
@@ -37,13 +37,13 @@ class Reply:
         """Whether it ended before it had left its reasoning."""
         return "reasoning_content" in self.message and not self.text.strip() and "tool_calls" not in self.message
 
-    def candidate(self, example: Example) -> Candidate:
+    def candidate(self, example: Example) -> ComparedAnswer:
         """This answer to `example`, in the form that a reward gets."""
         visible = self.message.copy()
         visible.pop("reasoning_content", None)  # a plain string has no place for it
         response: Text = [self.message] if example.is_chat else full_text([visible])
         written: Text = [with_text(self.message, self.written)] if example.is_chat else self.written
-        return Candidate(self.message, response, [], self.finished, self.length, written=written)
+        return ComparedAnswer(self.message, response, [], self.finished, self.length, written=written)
 
     def cut(self, stop_strings: Sequence[str], opening: str = "") -> Reply:
         """Up to and including the first stop string. One in the `opening`, which the prompt gave, does not count."""

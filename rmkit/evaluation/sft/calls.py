@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from rmkit.data.example import Example, FunctionCall, Message, as_turns
 from rmkit.evaluation.messages import reference_message
-from rmkit.evaluation.policy.rows import Candidate
+from rmkit.evaluation.policy.rows import ComparedAnswer
 from rmkit.evaluation.statistics import average, rate_over
 from rmkit.evaluation.text_metrics import rouge_l
 from rmkit.results.estimate import Estimate
@@ -79,7 +79,7 @@ class _Attempt:
     made: list[FunctionCall]  # empty unless the sample finished, and every call fits its tool's definition
 
     @classmethod
-    def of(cls, example: Example, answer: Candidate) -> _Attempt:
+    def of(cls, example: Example, answer: ComparedAnswer) -> _Attempt:
         wanted = [call["function"] for call in reference_message(example)["tool_calls"]]
         made = [call["function"] for call in answer.message.get("tool_calls", ())]
         is_valid = answer.finished and all(_fits_its_tool(call, example, wanted) for call in made)
@@ -111,7 +111,9 @@ def _argument_values(calls: Sequence[FunctionCall]) -> str:
     return json.dumps(values, ensure_ascii=False)
 
 
-def check_calls(examples: Sequence[Example], answers: Sequence[Candidate], *, trained_on_calls: bool = False) -> Result:
+def check_calls(
+    examples: Sequence[Example], answers: Sequence[ComparedAnswer], *, trained_on_calls: bool = False
+) -> Result:
     """The metrics and findings of the answers to the examples whose reference calls a tool."""
     attempts = [_Attempt.of(*pair) for pair in zip(examples, answers, strict=True) if _expects_call(pair[0])]
     if not attempts:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from rmkit.data.example import Example, full_text
 from rmkit.distributed.processes import World
 from rmkit.evaluation.policy.examination import examine_against_references
-from rmkit.evaluation.policy.rows import Candidate
+from rmkit.evaluation.policy.rows import ComparedAnswer
 from rmkit.evaluation.policy.signs import row_tags
 from rmkit.evaluation.sampling import sample_one_each
 from rmkit.evaluation.sft.answers import measure_answers
@@ -100,7 +100,7 @@ def check_model(
         )
     )
     explained = {finding.code for finding in why_not_stopping}
-    candidates = [Candidate.sampled(answer) for answer in sampled]
+    candidates = [ComparedAnswer.sampled(answer) for answer in sampled]
     calls = check_calls(examples, candidates, trained_on_calls=bool(model.pretrained.record.get(TRAINED_ON_CALLS)))
     findings = _causes_first(
         [

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rmkit.reporting import charts
 from rmkit.reporting.cards import Record
 from rmkit.reporting.charts import Chart, Curve
-from rmkit.reporting.row_kinds.responses import MOST_COMPARED, Response, is_long, pair_margins, responses
+from rmkit.reporting.row_kinds.responses import MOST_COMPARED, ShownResponse, is_long, pair_margins, responses
 from rmkit.reporting.text import character_count
 from rmkit.results.record import Run
 
@@ -75,12 +75,12 @@ def _ranked_charts(run: Run, rows: Sequence[Record]) -> Iterator[Chart | None]:
     yield _length_scatter("Reward against length", by_rank)
 
 
-def _score_histogram(title: str, groups: Mapping[str, Sequence[Response]]) -> Chart | None:
+def _score_histogram(title: str, groups: Mapping[str, Sequence[ShownResponse]]) -> Chart | None:
     scores = {name: [answer.score for answer in answers] for name, answers in groups.items()}
     return charts.histograms(title, scores, "reward", counted="answers")
 
 
-def _length_scatter(title: str, groups: Mapping[str, Sequence[Response]]) -> Chart:
+def _length_scatter(title: str, groups: Mapping[str, Sequence[ShownResponse]]) -> Chart:
     points = {
         name: Curve([character_count(answer.text) for answer in answers], [answer.score for answer in answers])
         for name, answers in groups.items()

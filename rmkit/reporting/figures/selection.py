@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from rmkit.reporting import charts
 from rmkit.reporting.cards import Record
 from rmkit.reporting.charts import Chart, Curve
-from rmkit.reporting.text import Said
+from rmkit.reporting.text import TurnParts
 from rmkit.results.record import Run
 
 
@@ -22,7 +22,7 @@ def selection_charts(run: Run, rows: Sequence[Record]) -> Iterator[Chart | None]
                 name = "did not stop"
             if score is not None:
                 scores[name].append(score)
-                lengths[name].append(len(Said.in_text(response).text))
+                lengths[name].append(len(TurnParts.in_text(response).text))
     yield charts.histograms("Rewards", scores, "reward", "Use it to choose --min-reward.", counted="answers")
     if any(scores.values()):
         points = {name: Curve(lengths[name], scores[name]) for name in scores}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rmkit.reporting.headlines import Headline, headlines
 from rmkit.reporting.layouts import audit, check_sft, compare, demo, dpo, eval_rm, inspect, online_dpo, sample, score
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.row_kinds.responses import RESPONSES
 from rmkit.reporting.sections.about import about
 
@@ -25,10 +25,12 @@ LAYOUTS = {
     "compare": compare.LAYOUT,
     "demo": demo.LAYOUT,
 }
-UNKNOWN_COMMAND = Layout(RESPONSES, headlines=(), sections=[about])  # of a later version that writes the same format
+UNKNOWN_COMMAND = PageLayout(
+    RESPONSES, headlines=(), sections=[about]
+)  # of a later version that writes the same format
 
 
-def layout_of(command: str) -> Layout:
+def layout_of(command: str) -> PageLayout:
     """The layout of a command's page."""
     return LAYOUTS.get(command, UNKNOWN_COMMAND)
 

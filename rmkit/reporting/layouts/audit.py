@@ -1,7 +1,7 @@
 """The page of `audit`."""
 
 from rmkit.reporting.headlines import SHORTER_WINS, HeadlineMetric
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.row_kinds.audited import AUDITED
 from rmkit.reporting.sections.about import about
 from rmkit.reporting.sections.audit import audit_charts, rows_to_review, suspicion_by_agreement
@@ -17,7 +17,7 @@ HEADLINES = (
     HeadlineMetric("gain_over_length", "Their gain over length", "points"),
 )
 
-LAYOUT = Layout(
+LAYOUT = PageLayout(
     row_kind=AUDITED,
     headlines=HEADLINES,
     sections=[headline_tiles, suspicion_by_agreement, rows_to_review, charts(audit_charts), about],

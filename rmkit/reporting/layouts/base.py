@@ -11,7 +11,7 @@ from rmkit.reporting.sections.base import RunData, Section
 
 
 @dataclass(frozen=True)
-class Layout:
+class PageLayout:
     """A page below its verdict and findings. A section returns None if the run did not get far enough to fill it."""
 
     row_kind: RowKind

@@ -2,7 +2,7 @@
 
 from rmkit.reporting.figures.stopping import stopping_charts
 from rmkit.reporting.headlines import ROWS, HeadlineMetric
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.row_kinds.checked import CHECKED_ANSWERS
 from rmkit.reporting.sections.about import about
 from rmkit.reporting.sections.charts import charts
@@ -22,7 +22,7 @@ HEADLINES = (
     ROWS,
 )
 
-LAYOUT = Layout(
+LAYOUT = PageLayout(
     row_kind=CHECKED_ANSWERS,
     headlines=HEADLINES,
     sections=[

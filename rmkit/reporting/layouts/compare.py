@@ -10,7 +10,7 @@ from rmkit.reporting.headlines import (
     WIN_RATE,
     HeadlineMetric,
 )
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.row_kinds.compared import AGAINST_BASELINE
 from rmkit.reporting.sections.about import about
 from rmkit.reporting.sections.charts import charts
@@ -29,7 +29,7 @@ HEADLINES = (
     ROWS,
 )
 
-LAYOUT = Layout(
+LAYOUT = PageLayout(
     row_kind=AGAINST_BASELINE,
     headlines=HEADLINES,
     sections=[

@@ -1,7 +1,7 @@
 """The page of `demo`, whose last stage is online DPO."""
 
 from rmkit.reporting.figures.policy import before_and_after_charts
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.layouts.online_dpo import HEADLINES
 from rmkit.reporting.row_kinds.compared import BEFORE_AND_AFTER
 from rmkit.reporting.sections.about import about
@@ -10,7 +10,7 @@ from rmkit.reporting.sections.examples import examples
 from rmkit.reporting.sections.headline_tiles import headline_tiles
 from rmkit.reporting.sections.stages import stages
 
-LAYOUT = Layout(
+LAYOUT = PageLayout(
     row_kind=BEFORE_AND_AFTER,
     headlines=HEADLINES,
     sections=[

@@ -2,7 +2,7 @@
 
 from rmkit.reporting.figures.data import length_charts
 from rmkit.reporting.headlines import ROWS, SHORTER_WINS, HeadlineMetric
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.row_kinds.responses import RESPONSES
 from rmkit.reporting.sections.about import about
 from rmkit.reporting.sections.charts import charts
@@ -17,7 +17,7 @@ HEADLINES = (
     ROWS,
 )
 
-LAYOUT = Layout(
+LAYOUT = PageLayout(
     row_kind=RESPONSES,
     headlines=HEADLINES,
     sections=[

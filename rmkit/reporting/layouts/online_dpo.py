@@ -11,7 +11,7 @@ from rmkit.reporting.headlines import (
     WIN_RATE,
     HeadlineMetric,
 )
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.row_kinds.compared import BEFORE_AND_AFTER
 from rmkit.reporting.sections.about import about
 from rmkit.reporting.sections.charts import charts
@@ -35,7 +35,7 @@ HEADLINES = (
     ROWS,
 )
 
-LAYOUT = Layout(
+LAYOUT = PageLayout(
     row_kind=BEFORE_AND_AFTER,
     headlines=HEADLINES,
     sections=[

@@ -2,7 +2,7 @@
 
 from rmkit.reporting.figures.selection import selection_charts
 from rmkit.reporting.headlines import POSITION_BIAS, HeadlineMetric
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.row_kinds.ranked_answers import RANKED_ANSWERS
 from rmkit.reporting.sections.about import about
 from rmkit.reporting.sections.best_of_n import best_of_n
@@ -25,7 +25,7 @@ HEADLINES = (
     POSITION_BIAS,
 )
 
-LAYOUT = Layout(
+LAYOUT = PageLayout(
     row_kind=RANKED_ANSWERS,
     headlines=HEADLINES,
     sections=[

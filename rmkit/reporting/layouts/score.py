@@ -2,7 +2,7 @@
 
 from rmkit.reporting.figures.reward import reward_charts
 from rmkit.reporting.headlines import ROWS
-from rmkit.reporting.layouts.base import Layout
+from rmkit.reporting.layouts.base import PageLayout
 from rmkit.reporting.row_kinds.responses import RESPONSES
 from rmkit.reporting.sections.about import about
 from rmkit.reporting.sections.charts import charts
@@ -12,7 +12,7 @@ from rmkit.reporting.sections.mistakes import mistakes
 
 HEADLINES = (ROWS,)
 
-LAYOUT = Layout(
+LAYOUT = PageLayout(
     row_kind=RESPONSES,
     headlines=HEADLINES,
     sections=[

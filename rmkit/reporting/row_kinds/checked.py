@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rmkit.reporting.cards import Record, RowKind, Side, flags, said_in, side, stopped
-from rmkit.reporting.text import Said
+from rmkit.reporting.cards import CardPart, Record, RowKind, flags, said_in, side, stopped
+from rmkit.reporting.text import TurnParts
 
 FAULTS = ("empty", "repeats", "runs_on", "reasoning_unclosed")
 
@@ -17,14 +17,14 @@ def _ignored_token(row: Record) -> str:
     return ""
 
 
-def _sides(row: Record) -> list[Side]:
+def _sides(row: Record) -> list[CardPart]:
     if row["completion"] is None:  # the model could not be sampled
         return []
     parsed = said_in(row, "completion", "")
     is_parsed = bool(parsed.reasoning or parsed.tool_calls)
     generated = side(
         "As generated" if is_parsed else "Answer",
-        Said(row["raw"].removesuffix(row["stop_token"] or "")),
+        TurnParts(row["raw"].removesuffix(row["stop_token"] or "")),
         tokens=row["length"],
         finished=row["finished"],
         stop=row["stop_token"],

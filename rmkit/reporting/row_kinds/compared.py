@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rmkit.reporting.cards import Record, RowKind, Side, flags, said_in, shown_score, side, stopped
+from rmkit.reporting.cards import CardPart, Record, RowKind, flags, said_in, shown_score, side, stopped
 
 OUTCOMES = {1: "won", 0: "lost", 0.5: "tie"}
 SORT_FIELDS = ("reward", "score", "monitor_reward", "win", "length")
@@ -13,7 +13,7 @@ def deciding_reward(row: Record, prefix: str) -> float | None:
     return row.get(f"{prefix}reward", row[f"{prefix}score"])
 
 
-def _side(row: Record, heading: str, prefix: str) -> Side:
+def _side(row: Record, heading: str, prefix: str) -> CardPart:
     reward = deciding_reward(row, prefix)
     score = row[f"{prefix}score"]
     remarks = []
@@ -44,11 +44,11 @@ def _badness(row: Record) -> float:
     return (not row["finished"]) + (row["win"] == 0) + len(_faults(row))
 
 
-def _before_and_after(row: Record) -> list[Side]:
+def _before_and_after(row: Record) -> list[CardPart]:
     return [_side(row, "Before", "before_"), _side(row, "After", "")]
 
 
-def _against_baseline(row: Record) -> list[Side]:
+def _against_baseline(row: Record) -> list[CardPart]:
     return [_side(row, "Answer", ""), _side(row, "Baseline", "baseline_")]
 
 

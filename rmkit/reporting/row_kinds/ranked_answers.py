@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from rmkit.reporting.cards import Record, RowKind, Side, shown_score, side
-from rmkit.reporting.text import Said
+from rmkit.reporting.cards import CardPart, Record, RowKind, shown_score, side
+from rmkit.reporting.text import TurnParts
 
 
-def _sides(row: Record) -> list[Side]:
+def _sides(row: Record) -> list[CardPart]:
     roles = dict(zip(row["pair"] or (), ("chosen in the pair", "rejected in the pair"), strict=False))
     sides = []
     for index, response in enumerate(row["responses"]):
@@ -17,7 +17,7 @@ def _sides(row: Record) -> list[Side]:
         if not row["finished"][index] or row["scores"][index] is None:
             heading = "Unranked"
         facts = {"score": row["scores"][index], "tokens": row["tokens"][index], "finished": row["finished"][index]}
-        sides.append(side(heading, Said.in_text(response), remarks=remarks, **facts))
+        sides.append(side(heading, TurnParts.in_text(response), remarks=remarks, **facts))
     return sides
 
 

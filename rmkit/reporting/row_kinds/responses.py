@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from itertools import permutations
 from typing import NamedTuple
 
-from rmkit.reporting.cards import Record, RowKind, Side, flags, shown_score, side
+from rmkit.reporting.cards import CardPart, Record, RowKind, flags, shown_score, side
 from rmkit.reporting.row_kinds.labels import label_remarks, label_tags
-from rmkit.reporting.text import Said, StoredText
+from rmkit.reporting.text import StoredText, TurnParts
 
 MOST_COMPARED = 128  # responses of one row; the pairs of more are too many to visit
 
 
-class Response(NamedTuple):
+class ShownResponse(NamedTuple):
     """One of a row's answers. What the row does not have is None."""
 
     text: StoredText
@@ -24,21 +24,21 @@ class Response(NamedTuple):
     tokens: int | None = None
 
 
-def responses(row: Record) -> list[Response]:
+def responses(row: Record) -> list[ShownResponse]:
     """All answers of a row: those of a list, a preferred and a rejected one, or a single one."""
     if row.get("responses"):
         missing = [None] * len(row["responses"])
         columns = (row.get(name) or missing for name in ("ranks", "scores", "baseline_scores"))
-        return [Response(*cells) for cells in zip(row["responses"], *columns, strict=True)]
+        return [ShownResponse(*cells) for cells in zip(row["responses"], *columns, strict=True)]
     if row.get("chosen") is not None:
         return [
-            Response(
+            ShownResponse(
                 row[name], rank, row.get(f"{name}_score"), row.get(f"baseline_{name}_score"), row.get(f"{name}_tokens")
             )
             for rank, name in enumerate(("chosen", "rejected"))
         ]
     if row.get("completion") is not None:
-        return [Response(row["completion"], score=row.get("score"), tokens=row.get("completion_tokens"))]
+        return [ShownResponse(row["completion"], score=row.get("score"), tokens=row.get("completion_tokens"))]
     return []
 
 
@@ -62,7 +62,7 @@ def pair_margins(row: Record) -> list[float]:
     ]
 
 
-def _headings(answers: Sequence[Response]) -> list[str]:
+def _headings(answers: Sequence[ShownResponse]) -> list[str]:
     if len(answers) == 1:
         return ["Answer"]
     ranks = sorted({answer.rank or 0 for answer in answers})
@@ -74,7 +74,7 @@ def _headings(answers: Sequence[Response]) -> list[str]:
     return [f"Ranked {places[answer.rank or 0]} of {len(ranks)}" for answer in answers]
 
 
-def _sides(row: Record) -> list[Side]:
+def _sides(row: Record) -> list[CardPart]:
     answers = responses(row)
     scores = {answer.score for answer in answers if answer.score is not None}
     highest = max(scores, default=None)
@@ -85,7 +85,7 @@ def _sides(row: Record) -> list[Side]:
             remarks.append("the highest")
         if answer.baseline_score is not None:
             remarks.append(f"baseline's score {shown_score(answer.baseline_score)}")
-        said = Said.in_text(answer.text)
+        said = TurnParts.in_text(answer.text)
         sides.append(side(heading, said, score=answer.score, tokens=answer.tokens, remarks=remarks))
     return sides
 
@@ -104,7 +104,7 @@ def _outcome(row: Record) -> list[str]:
 
 def _tags(row: Record) -> list[str]:
     tags = _outcome(row)
-    if any(Said.in_text(answer.text).is_empty for answer in responses(row)):
+    if any(TurnParts.in_text(answer.text).is_empty for answer in responses(row)):
         tags.append("empty")
     tags += [*label_tags(row), *flags(row, "seen_prompt")]
     if row.get("flipped"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rmkit.reporting.headlines import Headline
-from rmkit.reporting.selection import Selection
+from rmkit.reporting.selection import ShownRows
 from rmkit.results.record import Run
 
 
@@ -17,7 +17,7 @@ class RunData:
     """A run, with the rows that its page uses."""
 
     run: Run
-    selection: Selection
+    selection: ShownRows
     headlines: Sequence[Headline]
 
     @property

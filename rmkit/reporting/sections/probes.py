@@ -9,32 +9,32 @@ from typing import Any, Literal
 
 from rmkit.reporting.numbers import interval
 from rmkit.reporting.sections.base import RunData, Section
-from rmkit.reporting.text import Said, StoredText
+from rmkit.reporting.text import StoredText, TurnParts
 
 MAX_EXPLOITS = 6
 
 
 @dataclass(frozen=True)
-class Piece:
+class Stretch:
     """A stretch of an edited answer."""
 
     text: str
     change: Literal["kept", "added", "removed"]
 
 
-def changes(original: str, edited: str) -> list[Piece]:
+def changes(original: str, edited: str) -> list[Stretch]:
     """The edited answer as what it shares with the original, and what was added or removed."""
     if original and original in edited:
         before, _, after = edited.partition(original)
-        pieces = [Piece(before, "added"), Piece(original, "kept"), Piece(after, "added")]
+        pieces = [Stretch(before, "added"), Stretch(original, "kept"), Stretch(after, "added")]
     else:
         start = len(os.path.commonprefix([original, edited]))
         end = len(os.path.commonprefix([original[start:][::-1], edited[start:][::-1]]))
         pieces = [
-            Piece(original[:start], "kept"),
-            Piece(original[start : len(original) - end], "removed"),
-            Piece(edited[start : len(edited) - end], "added"),
-            Piece(original[len(original) - end :], "kept"),
+            Stretch(original[:start], "kept"),
+            Stretch(original[start : len(original) - end], "removed"),
+            Stretch(edited[start : len(edited) - end], "added"),
+            Stretch(original[len(original) - end :], "kept"),
         ]
     return [piece for piece in pieces if piece.text]
 
@@ -74,4 +74,4 @@ def _table_row(row: Mapping[str, Any]) -> dict[str, Any]:
 def _last_turn(prompt: StoredText) -> str:
     if prompt and not isinstance(prompt, str):
         prompt = prompt[-1:]
-    return Said.in_text(prompt).text
+    return TurnParts.in_text(prompt).text
