@@ -43,11 +43,6 @@ class TrainRmOptions(Labels, RewardChecks, Offline):
         default=1.0, gt=0, le=100, description="Weight of the --harden loss. Higher trades accuracy for robustness."
     )
 
-    @property
-    def is_regression(self) -> bool:
-        """Whether the model is fitted to ratings."""
-        return self.loss_type == "regression" or bool(self.attributes)
-
     @classmethod
     def rates_for(cls, values: Mapping[str, Any]) -> Rates:
         is_on_pairs = values.get("loss_type", "bradley_terry") == "bradley_terry" and not values.get("attributes")
