@@ -23,7 +23,7 @@ Collect = Callable[[NDArray[np.int64]], list[RolloutGroup]]  # samples and score
 class Refilled(NamedTuple):
     """A batch whose tied groups have been replaced."""
 
-    groups: Sequence[RolloutGroup]  # this process's
+    groups: Sequence[RolloutGroup]  # of all processes
     spare_groups: Sequence[RolloutGroup]  # all that were sampled to that end, by any process
 
 
@@ -33,15 +33,15 @@ class DynamicSampling:
 
     options: GrpoOptions
 
-    def describe(self, rewards: Table) -> dict[str, float]:
+    def describe(self, planned: Sequence[RolloutGroup]) -> dict[str, float]:
         """The metrics of a batch's rewards, before any group is replaced."""
-        return reward_metrics(rewards, self.options.min_reward_gap)
+        return reward_metrics(_rewards(planned), self.options.min_reward_gap)
 
     def refill(
-        self, own_groups: Sequence[RolloutGroup], spare_rows: NDArray[np.int64], collect: Collect, world: World
+        self, planned: Sequence[RolloutGroup], spare_rows: NDArray[np.int64], collect: Collect, world: World
     ) -> Refilled:
         """Try `spare_rows` in order until no group is tied. One that finds no replacement stays. A collective."""
-        groups = gather_in_order(own_groups, world)
+        groups = list(planned)
         places = list(np.flatnonzero(self._tied(groups)))
         spare_rows = spare_rows[: self.options.dynamic_sampling_batches * len(groups)]
         spare_groups: list[RolloutGroup] = []
@@ -56,8 +56,11 @@ class DynamicSampling:
             useful += len(untied)
             for group in untied[: len(places)]:
                 groups[places.pop(0)] = group
-        return Refilled(groups[world.rank :: world.size], spare_groups)
+        return Refilled(groups, spare_groups)
 
     def _tied(self, groups: Sequence[RolloutGroup]) -> NDArray[np.bool_]:
-        rewards = np.array([group.rewards for group in groups], np.float64)
-        return tied_groups(clipped(rewards, self.options.reward_clip_range), self.options.min_reward_gap)
+        return tied_groups(clipped(_rewards(groups), self.options.reward_clip_range), self.options.min_reward_gap)
+
+
+def _rewards(groups: Sequence[RolloutGroup]) -> Table:
+    return np.array([group.rewards for group in groups], np.float64)

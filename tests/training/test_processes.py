@@ -44,6 +44,7 @@ def test_two_processes_give_the_updates_and_metrics_of_one(run, world, tmp_path)
         ("online_dpo", base | {"reward_model": world.rm, "max_new_tokens": 5, "preflight": False}),
         ("grpo", groups | {"scale_rewards": "batch", "beta": 0.1, "eval_steps": 2, "keep_best": True}),
         ("grpo", groups | {"loss_type": "rloo", "beta": 0.1, "normalize_advantages": True}),
+        ("grpo", groups | {"reward_model": world.reward("length"), "min_reward_gap": 3, "dynamic_sampling": True}),
         ("eval_rm", scoring | {"probe_samples": 3}),
         ("score", scoring | {"limit": 1}),
     ]

@@ -88,17 +88,16 @@ class RolloutSource:
             prompts = _prompts([self._corpus[row] for row in rows])
             return self.collector.collect_rollouts(prompts, self.plan.progress(step - 1), stopwatch)
 
-        planned = gather_in_order([(group.rewards, _tokens(group)) for group in groups], self.world)
-        rewards, tokens = zip(*planned, strict=True)
-        refilled = dynamic.refill(groups, self.plan.spare_rows(step), collect, self.world)
+        planned = gather_in_order(groups, self.world)
+        refilled = dynamic.refill(planned, self.plan.spare_rows(step), collect, self.world)
         metrics = {
             **self.log.record.metrics,
-            **dynamic.describe(np.array(rewards, np.float64)),
+            **dynamic.describe(planned),
             "spare_prompts": len(refilled.spare_groups),
-            SAMPLED_TOKENS: sum(tokens) + sum(map(_tokens, refilled.spare_groups)),
+            SAMPLED_TOKENS: sum(map(_tokens, [*planned, *refilled.spare_groups])),
         }
         self.log.record = replace(self.log.record, metrics=metrics)
-        return refilled.groups
+        return refilled.groups[self.world.rank :: self.world.size]
 
     def _start_ahead(self, step: int) -> None:
         if step <= self.plan.steps:
