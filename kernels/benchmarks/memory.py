@@ -4,7 +4,8 @@ python memory.py DIR SET...     run the cases of these sets (varied, table), as 
 python memory.py DIR --table    the table in docs/scaling.md, with the peaks that earlier runs left in DIR
 
 The weights are random, and go through transformers' loader from one small buffer, so that no disk is needed. Without a
-GPU, only --tiny and --table run.
+GPU, only --tiny and --table run. A case on several GPUs runs as the first of its processes, on torch's fake process
+group: it allocates all that the real one would, and sends nothing.
 """
 
 import argparse
@@ -18,6 +19,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -53,7 +56,8 @@ class Case(NamedTuple):
     @property
     def label(self) -> str:
         options = " ".join(f"{name}={value}" for name, value in self.options.items() if CHECKSUM.get(name) != value)
-        return f"{self.card} {self.command} {self.model} {self.data} {options}".strip()
+        cards = f"{self.gpus}x" * (self.gpus > 1) + self.card
+        return f"{cards} {self.command} {self.model} {self.data} {options}".strip()
 
     def keywords(self, folder: Path, tiny: bool) -> dict[str, Any]:
         options = {
@@ -89,6 +93,11 @@ SETS = {
         Case("RTX 4060", "sample", "llama-1b", "chat-prompts", SAMPLE),
         Case("RTX 4060", "train_rm", "modernbert-reward", "chat", FULL | {"optim": "adamw_8bit", "batch_size": 16}),
         Case("RTX 4060", "train_rm", "llama-1b", "chat", RECOMPUTE | {"engine": "packed", "batch_size": 32}),
+        Case("L4", "sample", "qwen3-0.6b", "chat-prompts", SAMPLE),
+        Case("L4", "train_sft", "qwen3-4b", "chat", FULL, gpus=8),
+        Case("T4", "train_rm", "llama-8b", "chat", gpus=4),
+        Case("L40S", "train_rm", "llama-3b", "2k", FULL, gpus=2),
+        Case("L4", "dpo", "qwen3-32b", "chat", RECOMPUTE, gpus=8),
     ],
     "table": [
         Case("RTX 4060", "train_rm", "qwen3-4b", "2k", NF4),
@@ -133,6 +142,38 @@ def random_weights(real: Any) -> Any:
         return model
 
     return classmethod(from_pretrained)
+
+
+@contextmanager
+def as_first_of(size: int) -> Iterator[None]:
+    """Every other process seems to hold and to say the same as this one."""
+    if size == 1:
+        yield
+        return
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from rmkit.distributed.processes import World
+
+    def broadcast(rows: Any, source: int) -> None:
+        if source:
+            rows.copy_(first[0][: len(rows)])
+        else:
+            first[:] = [rows]
+
+    def reduce_scatter(output: Any, input: Any, **_: Any) -> None:
+        output.copy_(input.chunk(size)[0])
+
+    first: list[Any] = []
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    with (
+        mock.patch.object(World, "join", return_value=World(0, size)),
+        mock.patch.object(World, "_lowest", lambda _, request: request),
+        mock.patch.object(World, "_exchange", lambda _, value: [value] * size),
+        mock.patch.object(dist, "broadcast", broadcast),
+        mock.patch.object(dist, "reduce_scatter_tensor", reduce_scatter),  # some versions leave its output unwritten
+    ):
+        yield
 
 
 def holders(trace: list[dict[str, Any]]) -> str:
@@ -214,6 +255,7 @@ def measure(case: Case, folder: Path, tiny: bool, explains: bool) -> None:
         mock.patch.object(PreTrainedModel, "from_pretrained", random_weights(PreTrainedModel.from_pretrained.__func__)),
         mock.patch.object(Hardware, "free_bytes", staticmethod(lambda: int(limit) - torch.cuda.memory_allocated())),
         mock.patch.object(Loop, "_step", watched),
+        as_first_of(case.gpus),
     ):
         if "max_steps" not in keywords:
             record()
@@ -258,7 +300,8 @@ class Job:
 def run_all(folder: Path, arguments: argparse.Namespace) -> None:
     """Processes import ahead of their turn, and the largest that there is room for on the GPU starts."""
     script = [sys.executable, __file__, *["--tiny"] * arguments.tiny, *["--explain"] * arguments.explain, str(folder)]
-    cases = [(name, index, case) for name in arguments.sets for index, case in enumerate(SETS[name]) if case.gpus == 1]
+    cases = [(name, index, case) for name in arguments.sets for index, case in enumerate(SETS[name])]
+    cases = [entry for entry in cases if re.search(arguments.only, entry[-1].label)]
     deadline = time.monotonic() + arguments.seconds
     waiting: list[Job] = []
     running: list[Job] = []
@@ -331,6 +374,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("sets", nargs="*")
+    parser.add_argument("--only", default="", help="a regular expression that a case's label must match")
     parser.add_argument("--table", action="store_true")
     parser.add_argument("--gib", type=float, default=79, help="the GPU's memory")
     parser.add_argument("--host-gib", type=float, default=60, help="main memory for all cases together")

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -45,6 +47,29 @@ class _Unit(nn.Module):
         return function(*inputs)
 
 
+class _FrozenTable:
+    """Runs a function as a `_Unit` does, on one whole copy of a token table. FSDP would hold two.
+
+    No gradient has to be summed, so the copy can simply live for as long as anything uses it.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._unit = _Unit(modules)
+        self._in_use: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+
+    def __call__(self, function: Callable[..., T], *inputs: Any) -> T:
+        weights = {}
+        for name, weight in self._unit.named_parameters():
+            if isinstance(weight, DTensor):
+                kept = self._in_use.get(name)  # by an earlier forward, for its backward pass
+                if kept is None:
+                    weights[name] = self._in_use[name] = gathered(weight, weight.device)
+                else:
+                    weights[name] = kept
+                    send_rows(weight)
+        return torch.func.functional_call(self._unit, weights, (function, *inputs))
+
+
 def _tables(model: Network) -> dict[Tensor, list[nn.Module]]:
     """Each token matrix, with the outermost modules that use it. Tied tables and an encoder-decoder's have several."""
     users: dict[Tensor, list[nn.Module]] = {}
@@ -69,7 +94,7 @@ class Sharded(Unsharded):
         self.world = world
         self._device = hardware.device
         self._mesh = init_device_mesh(hardware.device.type, (world.size,))
-        self._units: dict[nn.Module, tuple[int, _Unit]] = {}  # by module, with its number in the world
+        self._units: dict[nn.Module, tuple[int, _Unit | _FrozenTable]] = {}  # by module, with its number in the world
         self._trains = any(parameter.requires_grad for parameter in model.parameters())
         self._precision = MixedPrecisionPolicy()
         inner = unwrap(model)
@@ -85,30 +110,38 @@ class Sharded(Unsharded):
                 parameter.data = parameter.data.to(self._device, copy=True)  # a view would keep its file mapped
         for buffer in model.buffers():
             buffer.data = buffer.data.to(self._device, copy=True)
+        units = []
         for weight, modules in tables.items():
-            self._add(modules, [weight], shares)
+            units.append(self._shard(modules, [weight], shares))
+            self._route(modules, units[-1] if weight.requires_grad else _FrozenTable(modules))
         for layer in layers_of(inner):
-            self._add([layer], [parameter for parameter in layer.parameters() if parameter in shares], shares)
+            units.append(self._shard([layer], [weight for weight in layer.parameters() if weight in shares], shares))
+            self._route([layer], units[-1])
 
-        self._root = _Unit(list(dict.fromkeys(unit for _, unit in self._units.values())))
+        self._root = _Unit(units)
         fully_shard(self._root, mesh=self._mesh)
         self._root(lambda: None)  # FSDP takes the first module that runs for the root
         world.sharded = True
 
     @torch.no_grad()
-    def _add(self, modules: Sequence[nn.Module], matrices: Sequence[Tensor], shares: Shares) -> None:
+    def _shard(self, modules: Sequence[nn.Module], matrices: Sequence[Tensor], shares: Shares) -> _Unit:
         unit = _Unit(modules)
         values = {}
         whole = {parameter for parameter in unit.parameters() if parameter not in set(matrices)}
         for name, parameter in unit.named_parameters():
             if parameter not in whole:
-                values[name] = shares.take(parameter)
+                values[name] = shares.take(parameter), parameter.data
                 parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=self._device)
         fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, mp_policy=self._precision, ignored_params=whole)
-        for name, rows in values.items():
+        for name, (rows, loaded) in values.items():
             local(unit.get_parameter(name)).copy_(rows)
             unmap(rows)
+            unmap(loaded)  # of a token table, loading may have looked at every row
+        for matrix in matrices:  # they have been replaced, but a caller may still refer to them
+            matrix.data = matrix.new_empty(0)
+        return unit
 
+    def _route(self, modules: Sequence[nn.Module], unit: _Unit | _FrozenTable) -> None:
         for module in modules:
             self._units[module] = (len(self.world.units), unit)
             module.forward = partial(self._forward, module, module.forward)
@@ -118,7 +151,7 @@ class Sharded(Unsharded):
         return self.run(module, partial(own_forward, **kwargs), *args)
 
     @torch.no_grad()
-    def _help(self, unit: _Unit) -> None:
+    def _help(self, unit: _Unit | _FrozenTable) -> None:
         """An empty forward, and not a bare gather: FSDP prefetches in the backward pass by the order of forwards."""
         with self.world.exchanging():
             unit(lambda: None)
@@ -136,14 +169,15 @@ class Sharded(Unsharded):
         self.world.agree_on(number + WITH_GRADIENTS if self._trains and torch.is_grad_enabled() else number)
         errors: list[BaseException] = []
         with self.world.exchanging():
-            output = unit(partial(_holding_back, errors, function), *inputs)
+            output: Any = unit(partial(_holding_back, errors, function), *inputs)
         return _unless_failed(output, errors)
 
     def whole(self, table: Any) -> Tensor:
         if table not in self._units or self.world.is_exchanging:
             return table.weight
+        is_frozen = isinstance(self._units[table][1], _FrozenTable)  # otherwise FSDP frees the memory after the run
         with torch.no_grad():
-            return self.run(table, lambda: table.weight.clone())
+            return self.run(table, lambda: table.weight if is_frozen else table.weight.clone())
 
     def _parts(self) -> Iterator[Tensor]:
         return (local(parameter.detach()) for parameter in self._root.parameters() if is_sharded(parameter))
@@ -224,6 +258,36 @@ def is_sharded(tensor: Tensor) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This process's part of a tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _pass_rows(tensor: DTensor, whole: Tensor | None) -> None:
+    """Each process broadcasts its rows in turn. An all-gather would need a second whole tensor as its buffer."""
+    mesh = tensor.device_mesh
+    own = local(tensor.detach())
+    for rank in range(mesh.size()):
+        place = own_rows(torch.empty(tensor.shape, device="meta") if whole is None else whole, rank, mesh.size())
+        if not len(place):
+            continue
+        if rank == mesh.get_local_rank():
+            rows = own
+        else:
+            rows = place if place.device == own.device else own.new_empty(place.shape)
+        if mesh.size() > 1:
+            dist.broadcast(rows, rank)
+        if whole is not None and rows is not place:
+            place.copy_(rows)
+
+
+def gathered(tensor: DTensor, device: torch.device) -> Tensor:
+    """All rows of a sharded tensor. Every other process calls this too, or `send_rows`."""
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    _pass_rows(tensor, whole)
+    return whole
+
+
+def send_rows(tensor: DTensor) -> None:
+    """Help the others to gather a sharded tensor."""
+    _pass_rows(tensor, None)
 
 
 def laid_out_like(parameter: Tensor, tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rmkit.distributed.processes import World
-from rmkit.distributed.sharding import is_sharded
+from rmkit.distributed.sharding import gathered, is_sharded, send_rows
 from rmkit.models.internals import Network, as_stored
 from rmkit.models.library_errors import quietly
 from rmkit.models.shares import layers_of
@@ -85,9 +85,10 @@ def _gathered(part: Tensors, world: World, device: torch.device | None) -> Tenso
     whole = {}
     with torch.no_grad(), world.exchanging():
         for tensor in dict.fromkeys(part.values()):
-            value = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
             if device:
-                whole[tensor] = value.to(device)
+                whole[tensor] = gathered(tensor, device) if isinstance(tensor, DTensor) else tensor.detach().to(device)
+            elif isinstance(tensor, DTensor):
+                send_rows(tensor)
     return {name: whole[tensor] for name, tensor in part.items()} if device else {}
 
 
