@@ -98,6 +98,9 @@ SETS = {
         Case("T4", "train_rm", "llama-8b", "chat", gpus=4),
         Case("L40S", "train_rm", "llama-3b", "2k", FULL, gpus=2),
         Case("L4", "dpo", "qwen3-32b", "chat", RECOMPUTE, gpus=8),
+        Case("L40S", "dpo", "gemma2-2b", "chat", FULL, gpus=4),
+        Case("L4", "train_sft", "llama-8b", "2k", gpus=2),
+        Case("T4", "sample", "qwen3-4b", "tldr-prompts", SAMPLE),
     ],
     "table": [
         Case("RTX 4060", "train_rm", "qwen3-4b", "2k", NF4),

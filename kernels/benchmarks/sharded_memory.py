@@ -48,6 +48,7 @@ BYTES = {
     "all weights": {"load": 4, "resume": 12, "step": 16, "checkpoint": 12, "save and check": 4, "export": 4},
     "LoRA": {"load": 2, "step": 2, "checkpoint": 2, "save and check": 2, "export": 4},
 }
+ADAPTER_BYTES = {"load": 4, "step": 16, "checkpoint": 12, "save and check": 4, "export": 0}
 PHASES = [(job, phase) for job, phases in BYTES.items() for phase in phases]
 LORA_RANK = 16
 IDLE = -1
@@ -170,12 +171,16 @@ def main() -> None:
         for worker in workers:
             worker.kill()
             worker.join()
+        adapters = Path(out, "LoRA").rglob("adapter_model.safetensors")
+        adapter = max((file.stat().st_size for file in adapters), default=0) // torch.float32.itemsize
 
     weights = sum(file.stat().st_size for file in models[1].glob("*.safetensors")) // torch.bfloat16.itemsize
     print(f"{weights:,} weights on {given.processes} processes. The largest peak of any, in shares:\n")
     print("| Training | Phase | Share, MiB | Host | GPU |\n|---|---|---|---|---|")
     for index, (job, phase) in enumerate(PHASES):
-        share = BYTES[job][phase] * weights / given.processes
+        share = (
+            BYTES[job][phase] * weights + (ADAPTER_BYTES[phase] * adapter if job == "LoRA" else 0)
+        ) / given.processes
         host = max(meter.host[index] for meter in meters) / share
         gpu = max(meter.gpu[index] for meter in meters) / share
         if job in given.jobs:

@@ -166,7 +166,6 @@ class _TokenLogprobs(torch.autograd.Function):
         grad_enabled: bool,
         entropies: Tensor | None,
     ) -> Tensor:
-        ctx.head = head
         ctx.trains_head = any(ctx.needs_input_grad[1:3])
         weight = weight.to(hidden.dtype)
         if bias is not None:
@@ -186,6 +185,7 @@ class _TokenLogprobs(torch.autograd.Function):
                 torch.mm(grad_raw_logits(raw, head, targets[rows], lse[rows], headroom), weight, out=direction[rows])
 
         if ctx.trains_head:
+            ctx.head = head  # a frozen one may be a gathered copy, which should not outlive this call
             ctx.save_for_backward(hidden, weight, bias, targets, lse)
         else:
             ctx.save_for_backward(direction)

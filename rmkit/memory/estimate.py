@@ -35,6 +35,7 @@ from rmkit_kernels.logprobs import CPU_CHUNK, GPU_CHUNK
 FP32 = 4
 MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2}  # for each weight that trains
 OWN_LAYERS = 1.5  # transformers' layers also keep the activation's output, fp32 norms, and each LoRA's own input
+GATHERED_LAYERS = 3  # under FSDP: the one that runs, the buffer that it came in, and its neighbour's
 STOCK_LOGIT_BYTES = 14  # the model's 16-bit logits, and in fp32 the log-softmax and two gradients
 USUAL_PROMPT = 512  # tokens, where the data has not been read
 STEPS_TRIED = 200
@@ -246,8 +247,9 @@ class _Run:
         if model.shares == 1:
             return 2 * size.largest_matrix * self.itemsize * model.is_quantised  # gate and up are joined
         layer = (size.matrices + size.experts) / size.config.num_hidden_layers
-        # The next one is fetched ahead. A gradient is whole too, and is summed in fp32.
-        return max(math.prod(size.table), layer) * (2 * self.itemsize + (self.itemsize + FP32) * model.trains_all)
+        gradient = layer * (self.itemsize + FP32) * model.trains_all  # it is whole too, and is summed in fp32
+        table = math.prod(size.table) * (1 + model.trains_all)  # FSDP copies one that trains out of its buffer
+        return max(GATHERED_LAYERS * layer * self.itemsize + gradient, (table + layer) * self.itemsize)
 
     def _forward(self, model: _Model, tokens: float) -> float:
         """Without gradients, only the widest block is alive, and the residual stream."""
@@ -275,10 +277,8 @@ class _Run:
         head = model.trains_all * (not size.scorer) * table * (FP32 + 2 * self.itemsize)  # its gradient, by chunks
         passing = {"activations": tokens * per_token, "logits": self._logits(model, tokens, scored) + head}
         passing["working copies"] = copies
-        at_the_end = {
-            "gradients": gradients,
-            "working copies": model.trains_all * FP32 * table * (accumulates + size.is_tied),
-        }
+        last = FP32 * (accumulates + size.is_tied) if model.shares == 1 else 2 * self.itemsize + FP32
+        at_the_end = {"gradients": gradients, "working copies": model.trains_all * table * last}  # the embeddings'
         return max(passing | {"gradients": gradients * accumulates}, at_the_end, key=lambda parts: sum(parts.values()))
 
     def _items(self, model: _Model) -> tuple[np.ndarray, np.ndarray, int]:
@@ -357,10 +357,13 @@ class _Run:
         copy = size.matrices * self.itemsize * bool(is_copied and self._engine(model) == "fused" and model.shares == 1)
         head = math.prod(size.table) * self.itemsize * (model.trains_all and self.itemsize < FP32)
         prefill = self._forward(model, min(prompts * prompt, budget.inference) if budget else prompt)
-        logits = rows * size.table[0] * generator.LOGIT_BYTES
+        logits = rows * size.table[0] * self.itemsize
         if not budget:
             return {"cache": cache, "merged copy": copy * model.trains_all + head, "activations": prefill + logits}
-        room = (generator.GPU_SHARE if self.room.is_gpu else generator.CPU_SHARE) * spare - prefill - logits
+        spare = generator.rounded_down(max(int(spare), 0))
+        room = (generator.GPU_SHARE if self.room.is_gpu else generator.CPU_SHARE) * spare
+        room -= generator.prefill_bytes(config, self._factor(model), budget.inference, self.room.dtype)
+        room -= rows * size.table[0] * generator.LOGIT_BYTES
         if not (model.trains_all or copy < generator.SMALL_SHARE * spare or copy + cache <= room):
             copy = 0
         cache = min(cache * 9 / 8, max(room - copy, 0))  # a pool grows an eighth beyond its use

@@ -313,6 +313,8 @@ def load_merged(pretrained: Pretrained, device: torch.device, shares: Shares | N
     if scorer:
         _use_tokenizer_padding(model, pretrained)
     model = _with_stored_adapter(model, pretrained, scorer, None, _log_finding)
-    if needs_witness(pretrained) and not shares:
+    if shares:
+        shares.set_tables_aside(model)
+    elif needs_witness(pretrained):
         check_base(pretrained, model, in_fp32, _log_finding)
     return _merged(model, shares)

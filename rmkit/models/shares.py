@@ -17,8 +17,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from rmkit.errors import InputError
-from rmkit.models.internals import Network, layer_class_names, unwrap
+from rmkit.models.internals import Network, layer_class_names, own_weight, unwrap
 from rmkit.models.stored_tensors import unmap
+from rmkit.models.token_rows import embedding_tables
 
 REWRITES_BASE = (
     "This adapter reads or rewrites its base when it is loaded, as PiSSA does, so it cannot be sharded. "
@@ -133,6 +134,13 @@ class Shares:
         self._rows[parameter] = own_rows(whole, self._rank, self._size).to(dtype, copy=True)
         parameter.data = _placeholder(whole, dtype)
         unmap(whole)
+
+    def set_tables_aside(self, model: Network) -> None:
+        """Keep only this process's rows of the token tables, unless the adapter changes one. Nothing can read them."""
+        tables = embedding_tables(unwrap(model)).values()
+        if not any(list(table.children()) for table in tables):
+            for weight in {own_weight(table) for table in tables}:
+                self._keep_rows(weight, weight.dtype)
 
     def merge_adapter(self, model: Network) -> None:
         """Add the adapter into the matrices that are set aside, one of them at a time."""

@@ -174,7 +174,7 @@ def test_a_large_cache_is_given_back_and_a_failure_takes_less(hardware, monkeypa
 
     engine.release_decoding()
     monkeypatch.setattr(Hardware, "free_bytes", lambda _: 3 * needed)
-    monkeypatch.setattr(BuiltinGenerator, "_prefill_bytes", lambda *_: 0)
+    monkeypatch.setattr("rmkit.policy.decoder.generator.prefill_bytes", lambda *_: 0)
     generator = BuiltinGenerator(engine)
     failures = [torch.OutOfMemoryError()]
     advance = generator.decoder.advance

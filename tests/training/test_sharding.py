@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from datetime import timedelta
@@ -93,11 +94,9 @@ def test_each_form_of_model_loads_and_saves_sharded(tmp_path):
 def assert_same_run(sharded, whole):
     assert sharded.summary["engine"] == whole.summary["engine"]
     assert tiny.codes(sharded) == tiny.codes(whole)
-    timeless = [
-        {k: v for k, v in run.metrics.items() if "seconds" not in k and v is not None} for run in (sharded, whole)
-    ]
-    shared = {name: timeless[1][name] for name in timeless[0]}  # dpo --no-lora keeps no reference for its answers
-    assert timeless[0] == pytest.approx(shared, rel=2e-3, abs=1e-4), sharded.path
+    results = {k: v for k, v in sharded.metrics.items() if not re.search("seconds|memory", k) and v is not None}
+    shared = {name: whole.metrics[name] for name in results}  # dpo --no-lora keeps no reference for its answers
+    assert results == pytest.approx(shared, rel=2e-3, abs=1e-4), sharded.path
     if "steps" in whole.metrics:
         tiny.assert_same_weights(sharded, whole)
         tiny.assert_same_steps(sharded, whole)

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
+from transformers import PreTrainedConfig
 
 from rmkit.console import Advance, log
 from rmkit.data.tree import Ids
@@ -80,13 +81,14 @@ class BuiltinGenerator:
     ) -> list[list[Sample]]:
         """`plan` makes the schedule, from the most rows of a batch."""
         engine = self._engine
-        prefill_bytes = self._prefill_bytes(max(map(len, prompts)) + sampling.max_new_tokens)
-        spare = _rounded_down(engine.hardware.free_bytes() + self._held_bytes())
+        tokens = max(engine.budget(training=False), max(map(len, prompts)) + sampling.max_new_tokens)
+        for_prefill = prefill_bytes(engine.config, engine.activation_factor, tokens, engine.hardware.dtype)
+        spare = rounded_down(engine.hardware.free_bytes() + self._held_bytes())
         sorts_logits = sampling.top_p < 1 and not sampling.top_k
         row_bytes = engine.vocabulary * (SORTED_LOGIT_BYTES if sorts_logits else LOGIT_BYTES)
         max_rows = min(self.decoder.max_rows, int(SMALL_SHARE * spare) // row_bytes)
         schedule = plan(max_rows)
-        room = int(self._share * spare) - prefill_bytes - schedule.most_rows * row_bytes
+        room = int(self._share * spare) - for_prefill - schedule.most_rows * row_bytes
 
         copy = engine.decoding_bytes(merged=True)
         merged = copy < SMALL_SHARE * spare or copy + schedule.most_bytes() <= room
@@ -113,13 +115,6 @@ class BuiltinGenerator:
             del self.decoder
         return groups
 
-    def _prefill_bytes(self, longest: int) -> int:
-        """What one layer of a prefill takes."""
-        engine = self._engine
-        per_token = activations_per_token(engine.config, engine.activation_factor, checkpointing=False)
-        tokens = max(engine.budget(training=False), longest)
-        return int(tokens * per_token / engine.config.num_hidden_layers) * engine.hardware.dtype.itemsize
-
     def _held_bytes(self) -> int:
         if self._merged is None:
             return 0
@@ -131,6 +126,13 @@ class BuiltinGenerator:
         torch.cuda.empty_cache()
 
 
-def _rounded_down(count: int) -> int:
+def prefill_bytes(config: PreTrainedConfig, factor: float, tokens: float, dtype: torch.dtype) -> int:
+    """What is kept free for one layer of a prefill."""
+    per_token = activations_per_token(config, factor, checkpointing=False)
+    return int(tokens * per_token / config.num_hidden_layers) * dtype.itemsize
+
+
+def rounded_down(count: int) -> int:
+    """To its first `KEPT_BITS` bits."""
     dropped = max(count.bit_length() - KEPT_BITS, 0)
     return count >> dropped << dropped
