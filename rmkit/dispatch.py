@@ -21,7 +21,7 @@ def _mark_history_broken(given: Mapping[str, Any], error: InputError) -> None:
     if given.get("config") and not given.get("out"):  # the file may name another folder
         return
     out = given.get("out") or NightlyOptions.model_fields["out"].default
-    from rmkit.reporting.nightly import report_failed_start  # drawing pages is slow to import
+    from rmkit.reporting.latest_night import report_failed_start  # drawing pages is slow to import
 
     report_failed_start(Path(str(out)).expanduser(), error)
 

@@ -13,7 +13,7 @@ from rmkit.data.part_reader import object_records
 from rmkit.data.reader import Data, Source
 from rmkit.data.rendered_chats import as_conversation
 from rmkit.data.tree import Ids
-from rmkit.errors import InputError, brief
+from rmkit.errors import InputError, brief, listed
 from rmkit.options.base import Options
 from rmkit.policy.answers import ends_in_reasoning, without_inline_reasoning
 from rmkit.policy.base import STOPPED, Completion, Ending, Policy, as_written
@@ -39,7 +39,6 @@ ENDINGS: dict[str, Ending] = {
 }
 NO_ANSWER = "$ERROR$"  # what Arena-Hard stores when a request fails
 HARMLESS_MISSING_SHARE = 0.05
-MOST_NAMED = 3
 
 
 def answers_source(data: Data, options: Options, *, beside_data: bool = False) -> Source:
@@ -245,9 +244,4 @@ def _completion(response: Text, ending: Ending) -> Completion:
 
 
 def _named(examples: Sequence[Example]) -> str:
-    named = []
-    for example in examples[:MOST_NAMED]:
-        last_turn = as_turns(example.prompt, "user")[-1:]
-        named.append(f"{brief(words(last_turn))} ({example.where})")
-    more = len(examples) - MOST_NAMED
-    return ", ".join(named) + (f" and {more} more" if more > 0 else "")
+    return listed([f"{brief(words(as_turns(one.prompt, 'user')[-1:]))} ({one.where})" for one in examples])

@@ -1,18 +1,12 @@
-"""A nightly's pages, history.csv and its files for CI. All are rebuilt each time from the nights' folders.
-
-They are replaced before a night starts, so that no failure, not even a kill, leaves an earlier night's result there.
-"""
+"""A nightly's pages and history.csv. They are rebuilt each time from the nights' folders."""
 
 from __future__ import annotations
 
-import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
-from xml.etree import ElementTree
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
@@ -23,24 +17,11 @@ from rmkit.reporting.layout import Headline
 from rmkit.reporting.page import write_report
 from rmkit.reporting.pages import headlines_of
 from rmkit.reporting.subjects import Subject, model_subject, subjects
-from rmkit.results.decision import (
-    BEST_TO_WORST,
-    DO_NOT_SHIP,
-    LABELS,
-    SHIP,
-    UNPROVEN,
-    Decision,
-    FirstLine,
-    reaches,
-    worst_first,
-)
-from rmkit.results.failures import as_run_error
-from rmkit.results.files import locked, replacing, write_csv
-from rmkit.results.findings.run import RUN_BROKE
+from rmkit.results.decision import BEST_TO_WORST, DO_NOT_SHIP, SHIP, UNPROVEN, Decision
+from rmkit.results.files import replacing, write_csv
 from rmkit.results.history import NIGHT_NAME, NOT_RATES, CheckEntry, History, Night
-from rmkit.results.record import NextStep, Run, Summary
-from rmkit.results.safety import Input, check_nightly_destination, is_read
-from rmkit.results.safety.destinations import NIGHTLY_FILES, PAGE_SIGNATURE
+from rmkit.results.record import Run
+from rmkit.results.safety.destinations import PAGE_SIGNATURE
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,12 +43,6 @@ TRENDS = {
     "watched_win_share": "share of wins",
 }
 FIRST_COLUMNS = ("night", "check", "command", "model", "status", "reused", "decision")
-
-CI_FILES = ("junit.xml", "summary.md")
-MARKDOWN_SYNTAX = re.compile(r"([\\`*_\[\]<>|&~@#!$])")
-NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-
-UNFINISHED = "The nightly has not finished: it is still running, or it was killed."
 
 
 @dataclass(frozen=True)
@@ -232,181 +207,3 @@ def _trends(table: pd.DataFrame, nights: Sequence[Night], check_names: Iterable[
                 rates=metric not in NOT_RATES,
                 band=band,
             )
-
-
-@dataclass(frozen=True)
-class _TestCase:
-    name: str
-    command: str
-    seconds: float
-    decision: Decision | None
-    problem_tag: Literal["error", "failure"] | None
-    problems: Sequence[str]
-
-
-def write_ci_summaries(night: Night, folder: Path, fail_on: Decision | None = None) -> None:
-    """A test case and a table row for each check. `do-not-ship` fails its case, and `unproven` does with `fail_on`."""
-    cells = cells_of(night)
-    cases = [_test_case(name, cell, fail_on or DO_NOT_SHIP) for name, cell in cells.items()]
-    lines = [
-        _heading(night.run.stored.first_line),
-        "",
-        "| Check | Status | Result | 95% interval | Decision |",
-        "|---|---|---|---|---|",
-        *(_table_row(name, cell) for name, cell in cells.items()),
-        "",
-        *_finding_lines(night),
-        *(f"- **To settle it:** {markdown_text(f'{step.advice} {step.command}')}" for step in night.run.to_settle),
-        "",
-        "### What was checked",
-        "",
-        *(_subject_line(name, cell) for name, cell in cells.items()),
-    ]
-    _write(folder, _junit(cases, night.run.decision or UNPROVEN), "\n".join(lines))
-
-
-def write_ci_failure(verdict: str, folder: Path) -> None:
-    """For a nightly that has no result: one test case, which is an error."""
-    case = _TestCase("nightly", "nightly", 0.0, UNPROVEN, "error", [verdict])
-    _write(folder, _junit([case], UNPROVEN), _heading(FirstLine.of(verdict)))
-
-
-def _heading(line: FirstLine) -> str:
-    return f"## {markdown_text(line.heading)}\n\n{markdown_text(line.rest)}".rstrip()
-
-
-def _subject_line(name: str, cell: Cell) -> str:
-    return f"- **{markdown_text(name)}**. {markdown_text('; '.join(map(str, cell.subjects)))}"
-
-
-def _write(folder: Path, junit: str, markdown: str) -> None:
-    with replacing(folder / "junit.xml") as file:
-        file.write(junit + "\n")
-    with replacing(folder / "summary.md") as file:
-        file.write(markdown + "\n")
-
-
-def _test_case(name: str, cell: Cell, fail_on: Decision) -> _TestCase:
-    entry = cell.entry
-    tag: Literal["error", "failure"] | None = None
-    if entry.status == "broken":
-        tag = "error"
-    elif entry.status == "failed" or reaches(cell.decision, fail_on):
-        tag = "failure"
-    return _TestCase(name, entry.command, entry.seconds, cell.decision, tag, entry.problems or [entry.verdict])
-
-
-def _junit(cases: Sequence[_TestCase], decision: Decision) -> str:
-    tags = [case.problem_tag for case in cases]
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root,
-        "testsuite",
-        name="rmkit nightly",
-        tests=str(len(cases)),
-        failures=str(tags.count("failure")),
-        errors=str(tags.count("error")),
-    )
-    properties = ElementTree.SubElement(suite, "properties")
-    ElementTree.SubElement(properties, "property", name="decision", value=decision)
-    for case in cases:
-        if case.decision:
-            ElementTree.SubElement(properties, "property", name=_xml(f"decision/{case.name}"), value=case.decision)
-        element = ElementTree.SubElement(
-            suite, "testcase", name=_xml(case.name), classname=case.command, time=str(case.seconds)
-        )
-        if case.problem_tag:
-            problem = ElementTree.SubElement(
-                element, case.problem_tag, message=_xml(case.problems[0]), type=case.decision or UNPROVEN
-            )
-            problem.text = _xml("\n".join(case.problems))
-    return ElementTree.tostring(root, "unicode")
-
-
-def _table_row(name: str, cell: Cell) -> str:
-    status: str = cell.entry.status
-    if status == "passed" and cell.decision != SHIP:
-        status = "no regression"  # "passed" would read as a second, kinder answer
-    headline = cell.headline
-    result = f"{headline.label} {headline.value}" if headline else ""
-    interval = headline.interval if headline else ""
-    decision = LABELS[cell.decision] if cell.decision else ""
-    return f"| {markdown_text(name)} | {status} | {result} | {interval} | {decision} |"
-
-
-def _finding_lines(night: Night) -> Iterator[str]:
-    """The night's findings and each check's own warnings, the worst first."""
-    findings = night.run.findings
-    for name, entry in night.checks.items():
-        findings += [replace(finding, message=f"{name}: {finding.message}") for finding in entry.warnings]
-    for finding in worst_first(findings):
-        yield f"- {finding.severity} **{finding.code}**: {markdown_text(finding.message)}"
-
-
-def markdown_text(text: str) -> str:
-    """`text` on one line, with nothing in it that Markdown would read as markup."""
-    return MARKDOWN_SYNTAX.sub(r"\\\1", " ".join(text.split()))
-
-
-def _xml(text: str) -> str:
-    return NOT_IN_XML.sub("\ufffd", text)
-
-
-def publish(night: Night, out: Path, fail_on: Decision | None) -> Run:
-    """Make `night` the latest result of the history in `out`."""
-    latest = Run(out, night.run.stored)
-    write_history(latest, latest.report)
-    latest.save()
-    write_ci_summaries(night, out, fail_on)
-    return latest
-
-
-@contextmanager
-def unfinished_until_published(out: Path) -> Iterator[None]:
-    """Mark the locked history as unfinished, and as broken if the block raises."""
-    _write_no_result(out, UNFINISHED, error=None)
-    try:
-        yield
-    except BaseException as error:
-        with suppress(OSError, InputError):  # a full disk must not hide the first error
-            _write_failure(out, error)
-        raise
-
-
-def report_failed_start(out: Path, error: BaseException, inputs: Sequence[Input] = ()) -> None:
-    """Mark an existing history as broken. Any other folder, and a history that is in use, are left alone."""
-    has_result = any((out / name).is_file() for name in (*CI_FILES, "summary.json"))
-    if not has_result or any(is_read(out / name, inputs) for name in NIGHTLY_FILES):
-        return
-    with suppress(OSError, InputError):
-        check_nightly_destination(out, [])
-        with locked(out):
-            _write_failure(out, error)
-
-
-def _write_failure(out: Path, error: BaseException) -> None:
-    message = str(error if isinstance(error, InputError) else as_run_error(error))
-    _write_no_result(out, f"The nightly broke. {message}", error=message)
-
-
-def _write_no_result(out: Path, verdict: str, error: str | None) -> None:
-    for name in CI_FILES:
-        (out / name).unlink(missing_ok=True)  # this works on a full disk too
-    findings = [RUN_BROKE(error, fix="Remove the cause and run the nightly again.")] if error else []
-    again = shlex.join(["rmkit", "nightly", "SUITE", "--out", str(out.absolute())])
-    summary = Summary(
-        command="nightly",
-        status="broken",
-        decision=UNPROVEN,
-        finished=error is not None,
-        verdict=verdict,
-        first_line=FirstLine.of(verdict),
-        metrics={},
-        findings=findings,
-        to_settle=[NextStep("Remove whatever stopped it, and run it again.", again, ["SUITE"])],
-        details={},
-    )
-    latest = Run(out, summary)
-    latest.save()
-    write_ci_failure(verdict, out)
-    write_history(latest, latest.report)

@@ -137,7 +137,7 @@ def test_the_labels_that_it_asks_for_are_of_answers_that_differ(run, tmp_path, m
     assert 29 <= first.to_settle[0].more <= 40  # as without the 60 ties
     ties = labels_for(first, tmp_path / "labels.jsonl", lambda *_: "tie")
     labelled = rmkit.label(first, human_labels=ties, out=tmp_path / "by")
-    assert any("The labels do not confirm it" in finding.message for finding in labelled.findings)
+    assert any("Nothing independent confirms a gain" in finding.message for finding in labelled.findings)
 
 
 def test_labels_do_not_undo_a_fall_of_the_monitor(compare, tmp_path):

@@ -5,11 +5,14 @@ import os
 import re
 import shutil
 import time
+import weakref
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.distributed import distributed_c10d
 from torch.distributed.checkpoint import HuggingFaceStorageReader
@@ -24,6 +27,7 @@ from rmkit.hardware import Hardware
 from rmkit.models.pretrained import Pretrained
 from rmkit.models.tuning import Tuning
 from rmkit.results.record import Run
+from rmkit_kernels.logprobs import Head, token_logprobs
 from tests import tiny
 from tests.engine.plain import build
 from tests.models import forms
@@ -89,6 +93,31 @@ def test_each_form_of_model_loads_and_saves_sharded(tmp_path):
             torch.testing.assert_close(forms.logits(saved), torch.tensor(wanted), atol=1e-4, rtol=1e-4)
     mixture = tmp_path / "mixture-of-experts"
     assert stored_tensors(mixture / "saved").keys() == stored_tensors(mixture).keys()
+
+
+def hold_one_table(folder):
+    world = World.join(CPU)
+    pretrained = Pretrained.find(str(folder))
+    model, shards = load_sharded(pretrained, CPU, world, scorer=False, tuning=Tuning(), on_finding=print)
+    tables = []
+
+    def output_layer():
+        tables.append(weakref.ref(model.get_output_embeddings().weight))
+        return tables[-1]()
+
+    hidden = torch.ones(1, model.config.hidden_size, requires_grad=True)
+    run = partial(shards.run, model.get_output_embeddings())
+    kept = [run(lambda x: F.linear(x, output_layer()), hidden) for _ in range(2)]
+    assert tables[0]() is tables[1]() is not None  # the backward passes of both need it
+    del kept
+    logps = run(lambda x: token_logprobs(x, Head(output_layer()), torch.tensor([1])), hidden)
+    assert logps.requires_grad
+    assert [table() for table in tables] == [None] * 3
+
+
+def test_a_frozen_table_is_whole_once_and_only_while_it_is_needed(world):
+    with launched(2, hold_one_table, world.lm):
+        pass
 
 
 def assert_same_run(sharded, whole):

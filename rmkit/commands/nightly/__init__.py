@@ -14,7 +14,8 @@ from rmkit.evaluation.nightly.gate import Gate, GatedCheck, night_result
 from rmkit.evaluation.nightly.regression import Archive, PastCheck
 from rmkit.evaluation.nightly.suite import OPTIONS, Check, read_suite
 from rmkit.options.commands.runs import NightlyOptions
-from rmkit.reporting.nightly import publish, report_failed_start, unfinished_until_published, write_ci_summaries
+from rmkit.reporting.ci_summaries import write_ci_summaries
+from rmkit.reporting.latest_night import publish, report_failed_start, unfinished_until_published
 from rmkit.reporting.page import write_report
 from rmkit.results.config import layered
 from rmkit.results.files import locked, staged

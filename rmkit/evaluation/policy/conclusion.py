@@ -20,7 +20,7 @@ from rmkit.evaluation.policy.evidence import (
 )
 from rmkit.evaluation.policy.examination import Examination
 from rmkit.evaluation.policy.gain import ALONE, Gain, negated, with_failures_as_losses
-from rmkit.evaluation.policy.people import NOTHING_MEASURED, REWARD_SHOWS_GAIN, is_asked, labels_needed
+from rmkit.evaluation.policy.people import REWARD_SHOWS_GAIN, is_asked, labels_needed
 from rmkit.evaluation.policy.rows import ComparedAnswers
 from rmkit.evaluation.policy.win_rate import WinRates
 from rmkit.evaluation.sequential import NEGLIGIBLE, at_least, effect_size, shortfall
@@ -170,7 +170,7 @@ def _doubts_on_gain(
         return
     if not is_shown and (confirming or remedy.action != "more-rows"):
         return  # the same remedy serves
-    reason = NOTHING_MEASURED
+    reason = "Nothing independent confirms a gain."  # it stays true beside labels that do not either
     if evidence:
         reason = f"No gain is shown by {' or by '.join(source.describe() for source in evidence)}."
     opening = f"The policy wins, but {bars.reward}." if is_shown else f"A gain would not be enough, as {bars.reward}."

@@ -33,7 +33,6 @@ FEWEST_LABELLED_PROMPTS = 10
 WITHOUT_LABELS = "without_labels"  # in the details: the decision and the findings, for other labels to start from
 REWARD_SHOWS_GAIN = "reward_shows_gain"  # in the details
 OF_GAIN = (NO_CLEAR_GAIN.code, NO_INDEPENDENT_EVIDENCE.code, WON_BY_LENGTH.code)  # the doubts that people can remove
-NOTHING_MEASURED = "Nothing independent was measured."
 HIGHEST_EXPECTED = 0.75  # people seldom agree more, whatever a reward says
 STANDING_IN = {
     "yes": "It can stand in for people here",
@@ -177,7 +176,7 @@ class People:
                 findings = [one for one in findings if one not in doubts]
                 decision, verdict, praise = SHIP, "", ""
             elif remedy := self.remedy(alone=alone):
-                findings = [_still_open(one, remedy) if one in doubts else one for one in findings]
+                findings = [replace(one, remedy=remedy) if one in doubts else one for one in findings]
         stored = {"decision": earlier.decision, "findings": [asdict(finding) for finding in earlier.findings]}
         said = replace(self.result(verdict), reason_for=earlier.reason_for if verdict else None, praise=praise)
         settled = replace(earlier, findings=findings, decision=decision)
@@ -212,12 +211,6 @@ def with_people(comparison: Result, labels: HumanLabels | None) -> Result:
     if labels is None:
         return comparison
     return People.of([row.as_record() for row in comparison.rows or ()], labels).weigh(comparison)
-
-
-def _still_open(doubt: Finding, remedy: Remedy) -> Finding:
-    return replace(
-        doubt, message=doubt.message.replace(NOTHING_MEASURED, "The labels do not confirm it."), remedy=remedy
-    )
 
 
 def _with_equal_answers(rate: Estimate, share: Estimate) -> Estimate:
