@@ -101,6 +101,9 @@ SETS = {
         Case("L40S", "dpo", "gemma2-2b", "chat", FULL, gpus=4),
         Case("L4", "train_sft", "llama-8b", "2k", gpus=2),
         Case("T4", "sample", "qwen3-4b", "tldr-prompts", SAMPLE),
+        Case("L40S", "train_sft", "phi3-mini", "2k", FULL, gpus=4),
+        Case("L4", "dpo", "gemma3-1b", "tldr", FULL, gpus=2),
+        Case("L4", "dpo", "llama-3b", "4k", FULL | RECOMPUTE, gpus=8),
     ],
     "table": [
         Case("RTX 4060", "train_rm", "qwen3-4b", "2k", NF4),

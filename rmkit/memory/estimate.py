@@ -274,7 +274,8 @@ class _Run:
             copies += 2 * self.itemsize * model.trainable  # the factors, joined
         elif model.shares == 1 and (self.itemsize < FP32 or is_fused) and (is_fused or not recomputes):
             copies += self.itemsize * (size.matrices + size.experts)
-        head = model.trains_all * (not size.scorer) * table * (FP32 + 2 * self.itemsize)  # its gradient, by chunks
+        # The head's gradient, a chunk's part of that, and the head in 16 bits. `_unpacked` has the last two of shards.
+        head = model.trains_all * (not size.scorer) * table * (FP32 + 2 * self.itemsize * (model.shares == 1))
         passing = {"activations": tokens * per_token, "logits": self._logits(model, tokens, scored) + head}
         passing["working copies"] = copies
         last = FP32 * (accumulates + size.is_tied) if model.shares == 1 else 2 * self.itemsize + FP32
