@@ -48,6 +48,7 @@ from rmkit.results.findings.policy import INDEPENDENCE_ASSUMED
 from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import LINEAGE, Lineage
 from rmkit.results.result import Result
+from rmkit.rewards.environment import EarlyScoring, environment_readers
 from rmkit.rewards.loading import RewardLoader
 from rmkit.runtime import Model, start_runtime
 
@@ -93,14 +94,6 @@ def _may_descend_from(policy: Pretrained | None, other: Pretrained | None) -> bo
     return same_shape and policy.tokenizer.get_vocab() == other.tokenizer.get_vocab()
 
 
-def _answers(
-    role: str, policy: Policy, examples: Sequence[Example], options: CompareOptions, world: World
-) -> list[Completion]:
-    """Both sides draw the same noise, which makes the paired test tighter."""
-    sampling = policy.sampling(options.generation, options.stopping)
-    return policy.complete_once(examples, sampling, options.compute.seed, world, f"Sampling the {role}")
-
-
 def _as_read_by(
     baseline: Policy, examples: Sequence[Example], answers: Sequence[Completion], most_tokens: int | None, world: World
 ) -> Side:
@@ -121,14 +114,22 @@ class _Contest:
     options: CompareOptions
     world: World
     looks: tuple[int, ...]
+    early: EarlyScoring
     ours: list[Completion] = field(default_factory=list)
     theirs: list[Completion] = field(default_factory=list)
+
+    def _answers(self, role: str, policy: Policy, examples: Sequence[Example]) -> list[Completion]:
+        """Both sides draw the same noise, which makes the paired test tighter."""
+        sampling = policy.sampling(self.options.generation, self.options.stopping)
+        seed = self.options.compute.seed
+        groups = self.early.complete_all(policy, examples, sampling, seed, self.world, f"Sampling the {role}")
+        return [group[0] for group in groups]
 
     def on(self, examples: Sequence[Example]) -> PairedAnswers:
         """The examples begin with those that it has answered."""
         policy, baseline, world = self.policy, self.baseline, self.world
         new = examples[len(self.ours) :]
-        self.ours += _answers("model", policy, new, self.options, world)
+        self.ours += self._answers("model", policy, new)
         policy.release()  # one model at a time is in memory
         if not baseline:
             references = reference_candidates(examples, policy.files.tokenizer if policy.files else None)
@@ -136,7 +137,7 @@ class _Contest:
             return PairedAnswers(examples, self.ours, references, "the reference answers", examination)
         related = _may_descend_from(policy.files, baseline.files)
         most_tokens = None if related else self.options.stopping.max_new_tokens
-        self.theirs += _answers("baseline", baseline, new, self.options, world)
+        self.theirs += self._answers("baseline", baseline, new)
         sides = [_as_read_by(baseline, examples, side, most_tokens, world) for side in (self.theirs, self.ours)]
         baseline.release()
         examination = examine(examples, *sides, before_is_ancestor=related, looks=self.looks)
@@ -176,7 +177,7 @@ def main(options: CompareOptions, run: RunFolder) -> None:
         bars = replace(bars, monitor=why)
     plan = draws(examples, options.compute.seed) if options.drawing.until_clear else {len(examples): examples}
     bars = replace(bars, looks=tuple(plan))
-    contest = _Contest(policy, baseline, options, world, bars.looks)
+    contest = _Contest(policy, baseline, options, world, bars.looks, EarlyScoring(environment_readers(reward, monitor)))
     checkers = CheckersInUse(
         reward, examples, world, options.compute.seed, options.rewarding.answer_column, monitor, player=policy
     )

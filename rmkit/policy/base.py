@@ -69,7 +69,7 @@ class Episode:
 
     @property
     def instance(self) -> Any:
-        """The live environment. It is no field, since it can be neither stored nor sent to another process."""
+        """The live environment, or what stands in for it. No field, since it can be neither stored nor sent."""
         return vars(self).get("_instance")
 
     def hold(self, instance: Any) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -41,6 +43,7 @@ class EnvironmentPolicy(Policy):
         self._slots = threading.Semaphore(requests)
         self._causes: set[str] = set()  # of failed episodes
         self._kept: dict[str, list[Kept]] = {}  # by environment
+        self._earlier: list[weakref.ref[Any]] = []  # the instances of the last call
 
     def complete(
         self,
@@ -53,9 +56,9 @@ class EnvironmentPolicy(Policy):
         encoded: Sequence[Ids] | None = None,
     ) -> list[list[Completion]]:
         """`sampling.max_new_tokens` bounds all turns and replies together. `encoded` is not used."""
+        self._collect_garbage()
         groups: list[list[Completion]] = []
-        at_once = max(self._options.max_concurrent_episodes // count, 1)
-        while batch := prompts[len(groups) : len(groups) + at_once]:
+        while batch := prompts[len(groups) : len(groups) + self.prompts_at_once(count)]:
             try:
                 groups += self._play(batch, sampling, seed, count)
             except NeedsMainThread as cause:
@@ -67,7 +70,20 @@ class EnvironmentPolicy(Policy):
                 continue
             if advance:
                 advance(len(batch))
+        for episode in (answer.episode for group in groups for answer in group if answer.episode):
+            with suppress(TypeError):  # None, or a class with __slots__
+                self._earlier.append(weakref.ref(episode.instance))
         return groups
+
+    def prompts_at_once(self, count: int) -> int:
+        """How many prompts it plays together, with `count` episodes each."""
+        return max(self._options.max_concurrent_episodes // count, 1)
+
+    def _collect_garbage(self) -> None:
+        """An instance in a cycle, as after a tool's exception, would hold its sandbox for any number of batches."""
+        if not self._options.reuse_environments and any(instance() is not None for instance in self._earlier):
+            gc.collect()
+        self._earlier.clear()
 
     def played_by(self, policy: Policy, replies: int) -> EnvironmentPolicy:
         """Another policy in the same environments, which reply to it at most so often."""
@@ -153,4 +169,6 @@ class EnvironmentPolicy(Policy):
         return self.policy.fingerprints()
 
     def release(self) -> None:
+        self._kept.clear()
+        self._collect_garbage()
         self.policy.release()

@@ -173,7 +173,7 @@ class Kept:
     def is_idle(self) -> bool:
         """Whether no reward can still ask for it."""
         episode = self.episode()
-        return episode is None or episode.instance is None
+        return episode is None or episode.instance is not self.instance
 
 
 def _plain_list(value: Any) -> list[Any] | None:

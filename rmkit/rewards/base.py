@@ -16,8 +16,8 @@ from rmkit.data.example import Example
 from rmkit.data.tokenize.encoder import Encoder
 from rmkit.distributed.processes import World
 from rmkit.errors import InputError
-from rmkit.policy.base import EPISODE, failed_answers, split_episodes
-from rmkit.rewards.score import Scores, Values, unanswered
+from rmkit.policy.base import ENVIRONMENTS, EPISODE, failed_answers, split_episodes
+from rmkit.rewards.score import Score, Scores, Values, unanswered
 from rmkit.rewards.variation import Variation, short_names
 
 SampledIds = Sequence[Sequence[list[int]]] | None  # [examples, responses, tokens]
@@ -35,6 +35,13 @@ class TrainingProgress:
     global_step: int = 0  # finished steps, so 0 during the first
     max_steps: int = 0
     epoch: float = 0.0  # finished passes over the data
+
+
+@dataclass(frozen=True)
+class EarlyScores:
+    """What rewards made of an environment while it was alive. Its episode holds this in its place."""
+
+    by_call: dict[tuple[Reward, TrainingProgress | None], Score]
 
 
 class Reward:
@@ -72,7 +79,8 @@ class Reward:
         if self.pairwise:
             _check_rivals([(index, len(positions)) for index, positions, _ in parts])
         part_ids = ids and [[ids[index][position] for position in positions] for index, positions, _ in parts]
-        scored = self.score([part for *_, part in parts], part_ids, training) if parts else []
+        asked = [part for *_, part in parts]
+        scored = (self.recalled(asked, training) or self.score(asked, part_ids, training)) if asked else []
         rows = [{position: unanswered(answer) for position, answer in failed_answers(example)} for example in examples]
         for (index, positions, _), scores in zip(parts, scored, strict=True):
             rows[index].update(zip(positions, scores, strict=True))
@@ -80,6 +88,18 @@ class Reward:
         # Where every episode of a prompt failed, a sum still has its parts.
         unscored = [dict.fromkeys(self.part_names, Scores(scores.values)) for scores in whole]
         return [replace(scores, parts=scores.parts or parts) for scores, parts in zip(whole, unscored, strict=True)]
+
+    def may_read(self, argument: str) -> bool:
+        """Whether its scores can depend on what a reward function gets under this name."""
+        return any(leaf.may_read(argument) for leaf in self.leaves if leaf is not self)
+
+    def recalled(self, examples: Sequence[Example], training: TrainingProgress | None) -> list[Scores] | None:
+        """Its scores of these episodes, if it gave them before their environments were freed."""
+        held = [[own.get(ENVIRONMENTS) for own in example.response_columns or [{}]] for example in examples]
+        early = [[one.by_call for one in row if isinstance(one, EarlyScores)] for row in held]
+        if not all(row and (self, training) in row[0] for row in early):
+            return None
+        return [Scores.of(by_call[self, training] for by_call in row) for row in early]
 
     def start(
         self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None
@@ -191,7 +211,11 @@ class Ensemble(Reward):
     def start(
         self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None
     ) -> PendingScores:
-        started = [member.start(examples, ids, training) for member in self.members]
+        def start_member(member: Reward) -> PendingScores:
+            early = member.recalled(examples, training)
+            return (lambda: early) if early else member.start(examples, ids, training)
+
+        started = list(map(start_member, self.members))
 
         def wait() -> list[Scores]:
             by_member = [wait_for_member() for wait_for_member in started]

@@ -6,6 +6,7 @@ import asyncio
 import atexit
 import concurrent.futures
 import copy
+import dis
 import inspect
 import math
 import os
@@ -146,6 +147,15 @@ def _trainer_state(training: TrainingProgress) -> Any:
     return TrainerState(**asdict(training))
 
 
+def _ignores(function: Callable[..., Any], parameter: str) -> bool:
+    """Whether a plain function's body never mentions it. Of any other callable, that cannot be told."""
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        return False
+    operands = [step.argval for step in dis.get_instructions(function)]
+    mentioned = [name for operand in operands for name in (operand if isinstance(operand, tuple) else [operand])]
+    return parameter not in mentioned and "locals" not in mentioned
+
+
 class FunctionReward(Reward):
     """The function gets the keyword arguments that it names, or all of them if it takes `**kwargs`."""
 
@@ -166,6 +176,12 @@ class FunctionReward(Reward):
         """Import `file.py:function`."""
         file = RewardFile(spec)
         return cls(file.import_function(), file.neighbours_importable)
+
+    def may_read(self, argument: str) -> bool:
+        """Most functions take `**kwargs` only because TRL demands it."""
+        parameters = self._signature.parameters
+        rest = [name for name, parameter in parameters.items() if parameter.kind is parameter.VAR_KEYWORD]
+        return argument in parameters or any(not _ignores(self.function, name) for name in rest)
 
     def score(
         self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None

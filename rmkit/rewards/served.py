@@ -117,6 +117,10 @@ class ServedReward(Reward):
             scores = self._ask_rmkit(groups if self.pairwise else _chunks(rows), training)
         return by_example(scores, examples)
 
+    def may_read(self, argument: str) -> bool:
+        """A function behind the URL is sent all of them."""
+        return self.uses_columns and not self.pairwise
+
     def _rows(self, example: Example, ids: Sequence[list[int]] | None) -> list[_ServedRow]:
         """A function behind the URL gets what one in this process would: the written text, and its own columns."""
         if self.uses_columns:

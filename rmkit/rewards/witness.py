@@ -262,6 +262,13 @@ def _by_leaf(reward: Reward, scores: list[Scores]) -> Iterator[list[Scores]]:
         yield from _by_leaf(member, [row.parts[name] if len(row) else row for row in scores])
 
 
+def _detached(example: Example) -> Example:
+    """A copy that keeps no environment alive."""
+    columns = example.response_columns
+    freed = columns and [own | {ENVIRONMENTS: None} if ENVIRONMENTS in own else own for own in columns]
+    return replace(example, response_columns=freed)
+
+
 class WitnessedReward(Reward):
     """Values as `reward` does, and keeps witnesses of each of its members."""
 
@@ -284,7 +291,7 @@ class WitnessedReward(Reward):
         if any(example.responses for example in examples):
             self._was_called = True
             for member, own in zip(self._members, _by_leaf(self._reward, scores), strict=True):
-                member.note(_Call(list(map(replace, examples)), ids, training, [row.values.copy() for row in own]))
+                member.note(_Call(list(map(_detached, examples)), ids, training, [row.values.copy() for row in own]))
         return scores
 
     @property

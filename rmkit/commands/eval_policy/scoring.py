@@ -27,6 +27,7 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.base import Reward, TrainingProgress
+from rmkit.rewards.environment import EarlyScoring, environment_readers
 from rmkit.rewards.loading import RewardLoader, check_data
 from rmkit.rewards.notes import judge_metrics, note_findings, nothing_scored
 from rmkit.rewards.score import Scores
@@ -110,10 +111,11 @@ def _sampled(
     count = options.num_generations or (policy.most_answers if isinstance(policy, StoredPolicy) else 1)
     examples = policy.accepted(examples, count)
     sampling = policy.sampling(options.generation, options.stopping)
+    early = EarlyScoring(environment_readers(reward), [TrainingProgress()])
 
     def play(share: Sequence[Example]) -> list[tuple[list[Completion], Scores]]:
         """Each process scores its own answers, since an environment cannot be sent to another."""
-        groups = policy.complete_all(share, sampling, options.compute.seed, World(), "Sampling", count)
+        groups = early.complete_all(policy, share, sampling, options.compute.seed, World(), "Sampling", count)
         policy.release()
         answered, ids = with_answers(share, groups)
         return list(zip(groups, reward.score_all(answered, World(), ids=ids, training=TrainingProgress()), strict=True))

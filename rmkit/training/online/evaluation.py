@@ -23,11 +23,14 @@ from rmkit.evaluation.policy.rows import ComparedAnswers
 from rmkit.evaluation.policy.traits import Reader
 from rmkit.evaluation.sequential import draws, until_clear
 from rmkit.options.sampling import Drawing
+from rmkit.options.tools import Tooling
+from rmkit.options.training import Holdout
 from rmkit.policy.base import Completion
 from rmkit.results.decision import DO_NOT_SHIP
 from rmkit.results.findings import Finding
 from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
+from rmkit.rewards.environment import EarlyScoring, environment_readers
 from rmkit.training.history import History
 from rmkit.training.plan import Plan
 from rmkit.training.rollouts import RolloutCollector
@@ -77,15 +80,24 @@ class HeldOutComparison:
         self._latest: dict[int, Result] = {}  # the latest evaluation between steps, by its step
         # The starting policy answers the prompts of later looks only if they are drawn.
         self._starting_weights = copy_weights(setup.model.engine) if len(self._draws) > 1 else {}
-        self._before = self._sample(self._draws[min(self._draws)], "Held-out answers, before")
+        has_instances = collector.episodes and setup.options[Tooling].environment
+        self._readers = environment_readers(collector.reward, collector.monitor) if has_instances else []
+        # The starting policy's instances are gone by the time of an evaluation, so they are scored now for each one.
+        has_schedule = any(reader.may_read("trainer_state") for reader in self._readers)
+        every = setup.options[Holdout].eval_steps
+        self._planned = [*(range(every, plan.steps, every) if every and has_schedule else ()), plan.steps]
+        self._before = self._sample(self._draws[min(self._draws)], "Held-out answers, before", self._planned)
 
-    def _sample(self, examples: Sequence[Example], label: str) -> list[Completion]:
+    def _sample(self, examples: Sequence[Example], label: str, steps: Sequence[int]) -> list[Completion]:
+        """Answers that can be scored as at any of these steps."""
         if not examples:
             return []
         collector = self._collector
         collector.publish_weights()
         seed = [collector.seed, "held out"]
-        return collector.player.complete_once(examples, collector.sampling, seed, self._world, label)
+        early = EarlyScoring(self._readers, list(map(self._plan.progress, steps)))
+        groups = early.complete_all(collector.player, examples, collector.sampling, seed, self._world, label)
+        return [group[0] for group in groups]
 
     def _starting_answers(self, examples: Sequence[Example]) -> list[Completion]:
         if len(examples) > len(self._before):
@@ -93,7 +105,7 @@ class HeldOutComparison:
             trained = copy_weights(engine)
             load_weights(engine, self._starting_weights)
             try:
-                self._before += self._sample(examples[len(self._before) :], "Held-out answers, before")
+                self._before += self._sample(examples[len(self._before) :], "Held-out answers, before", self._planned)
             finally:
                 load_weights(engine, trained)
         return self._before[: len(examples)]
@@ -120,12 +132,13 @@ class HeldOutComparison:
         collector = self._collector
         bars = self._checkers.vetted(self._without_chooser() if is_chosen else self._bars)
         bars = replace(bars, verifiers=tuple(replace(one, chosen_from=chosen_from) for one in bars.verifiers))
+        scored_as = min((one for one in self._planned if one >= step), default=step) if self._readers else step
         after: list[Completion] = []
         rows: list[ComparedAnswers] = []
 
         def evaluate(examples: Sequence[Example]) -> Result:
             before = self._starting_answers(examples)
-            after.extend(self._sample(examples[len(after) :], f"Held-out answers, after step {step}"))
+            after.extend(self._sample(examples[len(after) :], f"Held-out answers, after step {step}", [scored_as]))
             result = compare_before_and_after(
                 examples,
                 before,
@@ -137,7 +150,7 @@ class HeldOutComparison:
                 bars=bars,
                 reader=Reader(self._reference, collector.policy.encoder),
                 training_findings=training_findings,
-                training=self._plan.progress(step),
+                training=self._plan.progress(scored_as),
                 scored=rows,
             )
             rows[:] = cast(list[ComparedAnswers], result.rows)

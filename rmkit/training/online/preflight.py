@@ -27,6 +27,7 @@ from rmkit.results.findings.sft import BUDGET_TOO_SHORT, EOS_NOT_LEARNED
 from rmkit.results.findings.training import CONSTANT_REWARD, REWARD_DISAGREES
 from rmkit.results.result import Result
 from rmkit.rewards.base import TrainingProgress
+from rmkit.rewards.environment import EarlyScoring, environment_readers
 from rmkit.rewards.score import Scores
 from rmkit.rewards.variation import member_findings
 from rmkit.training.rollouts import RolloutCollector
@@ -85,8 +86,8 @@ class Preflight:
         collector = self.collector
         indices = random.Random(collector.seed).sample(range(len(corpus)), min(len(corpus), PROMPTS))
         examples = [corpus[index][0] for index in indices]
-        groups = collector.player.complete_all(
-            examples, collector.sampling, collector.seed, self.world, "Preflight", count=2
+        groups = EarlyScoring(environment_readers(collector.reward), [self.progress]).complete_all(
+            collector.player, examples, collector.sampling, collector.seed, self.world, "Preflight", count=2
         )
         first_turns = _first_turns(examples, groups)
         if first_turns:
