@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, get_args
 
-from rmkit.data.example import Example, digest
+from rmkit.data.example import Example, digest, full_text
 from rmkit.data.tokenize.chat_template import TOOLS
 from rmkit.data.tokenize.contexts import lost_by_template
 from rmkit.data.tokenize.encoder import Encoder
@@ -112,8 +113,51 @@ def repeated_tasks(examples: Sequence[Example], *sides: Sequence[Completion]) ->
     return Result(findings=[SEEN_PROMPTS(message, fix=fix, remedy=Remedy("repeat", fix))])
 
 
+def tasks_played(examples: Sequence[Example], answers: Sequence[Completion]) -> list[str]:
+    """The task of each answer. That is its row's, unless `reset` gave the same one to several rows."""
+    tasks = [example.prompt_key for example in examples]
+    # By the rows' prompt and whether they are copies, and then by the prompt after `reset`.
+    places: defaultdict[tuple[str, bool], defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, (example, answer) in enumerate(zip(examples, answers, strict=True)):
+        if answer.episode and (example.draw or example.task):
+            row = replace(example, draw=0, task=example.task if example.draw else "").prompt_key
+            places[row, bool(example.draw)][digest([answer.episode.environment, answer.episode.prompt])].append(index)
+    for (row, are_copies), by_prompt in places.items():
+        groups = [[answers[index] for index in group if _is_sound(answers[index])] for group in by_prompt.values()]
+        # Rows with other columns are other tasks, unless `reset` shows the task and nothing of it is hidden.
+        may_repeat = are_copies or (sum(map(bool, groups)) > 1 and _prompt_is_whole_task(groups))
+        if not may_repeat or _has_hidden_draw(groups):
+            continue
+        for prompt, group in by_prompt.items():
+            if len({tasks[index] for index in group}) > 1:
+                for index in group:
+                    tasks[index] = digest([row, prompt])
+    return tasks
+
+
+def _is_sound(answer: Completion) -> bool:
+    """Whether its replies follow from its task, and not from a mishap."""
+    return answer.ending != "failed" and not (answer.episode and "timeout" in answer.episode.outcomes)
+
+
+def _has_hidden_draw(groups: Sequence[Sequence[Completion]]) -> bool:
+    """Whether episodes with one prompt got other replies, or other rewards, for the same moves."""
+    rewards = defaultdict(set)
+    for number, answers in enumerate(groups):
+        for answer in answers:
+            rewards[number, full_text(answer.messages)].add(answer.episode and answer.episode.reward)
+    return any(len(set(given)) > 1 for given in (*_replies(groups).values(), *rewards.values()))
+
+
 def _prompt_is_whole_task(groups: Iterable[Sequence[Completion]]) -> bool:
     """Whether episodes with one prompt are shown to get like replies to like moves. A hidden draw would part them."""
+    replies = _replies(groups)
+    asked_again = [set(contents) for contents in replies.values() if len(contents) > 1]
+    return not replies or {len(contents) for contents in asked_again} == {1}
+
+
+def _replies(groups: Iterable[Sequence[Completion]]) -> dict[str, list[str]]:
+    """By the group, and all that came before them in their episodes."""
     replies: defaultdict[str, list[str]] = defaultdict(list)
     for number, answers in enumerate(groups):
         for answer in answers:
@@ -123,8 +167,7 @@ def _prompt_is_whole_task(groups: Iterable[Sequence[Completion]]) -> bool:
                     replies[so_far].append(message["content"])
                 calls = [call["function"] for call in message.get("tool_calls", ())]
                 so_far = digest([so_far, calls or message["content"]])
-    asked_again = [set(contents) for contents in replies.values() if len(contents) > 1]
-    return not replies or {len(contents) for contents in asked_again} == {1}
+    return replies
 
 
 def count_failures(answers: Iterable[Completion]) -> Counter[str]:

@@ -12,7 +12,7 @@ from rmkit.data.seen_prompts import seen_among
 from rmkit.distributed.processes import World
 from rmkit.errors import InputError
 from rmkit.evaluation.checkers.in_use import CheckedSample, CheckersInUse
-from rmkit.evaluation.episodes import count_episodes, episode_result
+from rmkit.evaluation.episodes import count_episodes, episode_result, tasks_played
 from rmkit.evaluation.lineage.independence import lost_record_findings, warn_of_flaws, why_cannot_certify
 from rmkit.evaluation.lineage.seen_prompts import trained_prompts
 from rmkit.evaluation.lineage.tracing import as_reward, data_lineage, reward_lineage
@@ -124,7 +124,10 @@ def _sampled(
     for example, (answers, scores) in zip(examples, world.map(play, examples), strict=True):
         task = task_of(example, group_by)
         rows += [Try(example, answer, score, cluster=task) for answer, score in zip(answers, scores, strict=True)]
-    return rows
+    if group_by:
+        return rows
+    tasks = tasks_played([row.example for row in rows], [row.answer for row in rows])
+    return [replace(row, cluster=task) for row, task in zip(rows, tasks, strict=True)]
 
 
 def _stored(examples: Sequence[Example], reward: Reward, group_by: str | None, world: World) -> list[Try]:
