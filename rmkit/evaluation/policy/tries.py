@@ -232,13 +232,7 @@ def measure_tries(tries: Tries, slice_by: Sequence[str], group_by: str | None, *
         **_stored_episode_metrics(answers),
         **{f"episodes/{reading.sign.name}": reading.after for reading in tries.conduct},
     }
-    verdict = f"The mean reward is {tries.in_words(reward)}, over {reward.n:,} tries at {reward.clusters:,} tasks."
     k = tries.usual_k
-    if tries.threshold is not None and k > 1:
-        at_least_one, every = (estimate.value for estimate in tries.of_k(k).values())
-        verdict += f" Of {k} tries, at least one passes on {at_least_one:.1%} of the tasks, and all on {every:.1%}."
-    elif tries.threshold is not None and not tries.is_rate:
-        verdict += f" A try passes on {by_k['pass_at/1'].value:.1%} of the tasks."
     curve = [{"k": k, "tasks": tries.tasks_with(k)} for k in tries.ks]
     details = {"tries": {"threshold": tries.threshold, "is_rate": tries.is_rate, "usual_k": k, "curve": curve}}
     authors = _author_column(rows) if stored else None
@@ -249,10 +243,32 @@ def measure_tries(tries: Tries, slice_by: Sequence[str], group_by: str | None, *
     if tries.threshold is None:
         findings.append(codes.NO_PASS_THRESHOLD("The rewards are not only 0 and 1, so there are no pass rates."))
     sliced = [*(["subset"] if any(row.example.subset for row in rows) else []), *slice_by, *filter(None, [authors])]
-    whole = Result(verdict, metrics, findings, rows=rows, details=details)
+    whole = Result(_verdict(tries), metrics, findings, rows=rows, details=details)
     return Result.merge(
         whole, failure_result(count_failures(answers)), _misses(tries), _slices(tries, dict.fromkeys(sliced))
     )
+
+
+def _verdict(tries: Tries, stating_mean: Finding | None = None) -> str:
+    """It opens with the mean reward, or else with a finding that states it."""
+    reward = tries.reward()
+    counted = f"{reward.n:,} {'try' if reward.n == 1 else 'tries'} at {reward.clusters:,} task"
+    counted += "" if reward.clusters == 1 else "s"
+    verdict = f"The mean reward is {tries.in_words(reward)}, over {counted}."
+    if stating_mean:
+        verdict = f"{stating_mean.message} That is from {counted}."
+    k = tries.usual_k
+    if tries.threshold is not None and k > 1:
+        at_least_one, every = (estimate.value for estimate in tries.of_k(k).values())
+        verdict += f" Of {k} tries, at least one passes on {at_least_one:.1%} of the tasks, and all on {every:.1%}."
+    elif tries.threshold is not None and not tries.is_rate:
+        verdict += f" A try passes on {tries.of_k(1)['pass_at/1'].value:.1%} of the tasks."
+    return verdict
+
+
+def _on_mean(finding: Finding, tries: Tries, among: Tries) -> Result:
+    """A finding that states the mean reward `among` some tries. If those are all, the verdict must not repeat it."""
+    return Result(_verdict(tries, finding) if len(among.rows) == len(tries.rows) else "", findings=[finding])
 
 
 def _part_metrics(rows: Sequence[Try]) -> dict[str, Estimate]:
@@ -356,15 +372,16 @@ def decide_on(tries: Tries, min_reward: float | None, barred: str) -> Result:
         reward = some.reward()
         if reward.value < min_reward - 1e-12:
             message = f"The mean reward{where} is {tries.in_words(reward)}, below the required {target}."
-            return Result.merge(overlap, Result(findings=[codes.MIN_REWARD(message)]))
+            return Result.merge(overlap, _on_mean(codes.MIN_REWARD(message), tries, some))
 
-    doubts = list(_doubts(tries, held_out, min_reward, target))
+    doubted = _doubt(tries, held_out, min_reward, target)
+    doubts = list(doubted.findings)
     if barred:
         fix = "Score the policy with a judge, a checker or a reward that had no part in making it."
         judged = Remedy(options={"reward_model": None, "trained_on_reward": None, "judge": "JUDGE"})
         doubts.insert(0, NO_INDEPENDENT_EVIDENCE(f"The policy reaches {target}, but {barred}.", fix=fix, remedy=judged))
     doubts = doubts or _signs(held_out)
-    return Result.merge(overlap, Result(findings=doubts, decision=UNPROVEN if doubts else SHIP))
+    return Result.merge(overlap, Result(doubted.verdict, findings=doubts, decision=UNPROVEN if doubts else SHIP))
 
 
 def _overlap(tries: Tries, held_out: Tries) -> Result:
@@ -380,24 +397,29 @@ def _overlap(tries: Tries, held_out: Tries) -> Result:
     return Result(metrics=metrics, findings=[finding])
 
 
-def _doubts(tries: Tries, held_out: Tries, min_reward: float, target: str) -> Iterator[Finding]:
+def _doubt(tries: Tries, held_out: Tries, min_reward: float, target: str) -> Result:
     reward = held_out.reward()
     lowest = min(0.0, *(row.score.value for row in tries.rows if row.score.value is not None))
     if reward.clusters < FEWEST_PROMPTS:
-        message = f"Only {reward.clusters} new tasks were scored, and `ship` needs {FEWEST_PROMPTS}."
-        yield TOO_LITTLE_EVIDENCE(message, remedy=at_least(FEWEST_PROMPTS, reward.clusters, "tasks"))
+        scored = "1 new task was" if reward.clusters == 1 else f"{reward.clusters} new tasks were"
+        message = f"Only {scored} scored, and `ship` needs {FEWEST_PROMPTS}."
+        doubt = TOO_LITTLE_EVIDENCE(message, remedy=at_least(FEWEST_PROMPTS, reward.clusters, "tasks"))
     elif min_reward <= lowest and tries.threshold is not None:
         message = f"A policy that never passes reaches {target} too."
-        yield TOO_LITTLE_EVIDENCE(message, fix="Raise --min-reward.", remedy=Remedy(options={"min_reward": "TARGET"}))
+        doubt = TOO_LITTLE_EVIDENCE(message, fix="Raise --min-reward.", remedy=Remedy(options={"min_reward": "TARGET"}))
     elif reward.low <= min_reward:
         message = f"A mean reward of {tries.in_words(reward)} is not shown to be above {target}."
-        yield TOO_LITTLE_EVIDENCE(message, remedy=shortfall(above(reward, min_reward), unit="tasks"))
+        doubt = TOO_LITTLE_EVIDENCE(message, remedy=shortfall(above(reward, min_reward), unit="tasks"))
+        return _on_mean(doubt, tries, held_out)
     elif held_out.reward(unscored=lowest).low <= min_reward:
-        yield TOO_LITTLE_EVIDENCE(
+        doubt = TOO_LITTLE_EVIDENCE(
             f"{len(held_out.rows) - reward.n} tries have no score. If they count as {lowest:g}, {target} is not shown.",
             fix="Make the reward score every try.",
             remedy=Remedy(),
         )
+    else:
+        return Result()
+    return Result(findings=[doubt])
 
 
 def _signs(tries: Tries) -> list[Finding]:
