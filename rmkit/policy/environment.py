@@ -89,7 +89,7 @@ class EnvironmentPolicy(Policy):
         """Another policy in the same environments, which reply to it at most so often."""
         options = self._options.model_copy(update={"max_tool_calling_iterations": replies})
         other = EnvironmentPolicy(policy, self._environments, options)
-        other._kept = self._kept
+        other._kept, other._earlier = self._kept, self._earlier
         return other
 
     def tools_of(self, example: Example) -> list[Any]:
