@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from rmkit.data.example import Example, Message, Text, full_text
+from rmkit.data.example import Example, Message, Text, as_turns, full_text
 from rmkit.data.layouts.building import ranks_of
+from rmkit.evaluation.malformed_calls import malformed_turns
 from rmkit.evaluation.reward.best_of_n import BestOfNCurve, JudgedAnswers, kl_of
 from rmkit.evaluation.statistics import average, mean, rate
 from rmkit.evaluation.text_metrics import WORD, loops, starts_new_turn
@@ -64,6 +65,12 @@ class RankedAnswer:
         """In characters."""
         return len(full_text(self.response))
 
+    def ends_malformed(self, example: Example) -> bool:
+        """Whether the policy's last turn is a malformed call, so that nothing after it is worth learning."""
+        places = malformed_turns(self.response, example.tools)
+        later = as_turns(self.response, "assistant")[places[-1] + 1 :] if places else None
+        return later is not None and all(turn["role"] != "assistant" for turn in later)
+
 
 @dataclass(frozen=True)
 class Filters:
@@ -99,8 +106,12 @@ class AnswerRanking:
 
     @classmethod
     def of(cls, example: Example, candidates: Sequence[RankedAnswer], filters: Filters) -> AnswerRanking:
-        """Equal answers keep their order."""
-        return cls(example, sorted(candidates, key=lambda candidate: -candidate.merit), filters)
+        """Of equal answers, one with fewer malformed calls comes first. Otherwise they keep their order."""
+
+        def place(answer: RankedAnswer) -> tuple[float, bool, int]:
+            return -answer.merit, answer.ends_malformed(example), len(malformed_turns(answer.response, example.tools))
+
+        return cls(example, sorted(candidates, key=place), filters)
 
     @cached_property
     def eligible(self) -> list[RankedAnswer]:
@@ -118,15 +129,21 @@ class AnswerRanking:
         return bool(self.eligible) and self.eligible[0].merit in self.filters.failing
 
     @property
-    def best(self) -> RankedAnswer | None:
+    def top(self) -> RankedAnswer | None:
         """The highest-scoring finished answer, if it passes the filters."""
         return self.candidates[0] if self.filters.accepts(self.candidates[0]) and not self.all_failed else None
+
+    @property
+    def best(self) -> RankedAnswer | None:
+        """That answer, unless it ends with a malformed call."""
+        return self.top if self.top and not self.top.ends_malformed(self.example) else None
 
     @cached_property
     def pair(self) -> tuple[int, int] | None:
         """The positions of the chosen and the rejected answer: of all pairs that pass the filters, the widest apart."""
         answers = self.eligible
-        positions = combinations(range(len(answers)), 2)
+        may_win = [not answer.ends_malformed(self.example) for answer in answers]
+        positions = ((i, j) for i, j in combinations(range(len(answers)), 2) if may_win[i])
         accepted = [(i, j) for i, j in positions if self.filters.accepts_pair(answers[i], answers[j])]
         return max(accepted, key=lambda pair: answers[pair[0]].merit - answers[pair[1]].merit, default=None)
 
@@ -276,8 +293,11 @@ class TraitTally:
         }
 
 
-def summarise(rankings: Iterable[AnswerRanking], *, sampled: bool) -> Result:
-    """One pass, which keeps a few numbers per answer. `sampled` says that one policy wrote all the answers."""
+def summarise(rankings: Iterable[AnswerRanking], *, sampled: bool, copies_rows: bool = False) -> Result:
+    """One pass, which keeps a few numbers per answer.
+
+    `sampled` says that one policy wrote all the answers, and `copies_rows` that best.jsonl has the input's own rows.
+    """
     counts: Counter[str] = Counter()
     traits = TraitTally()
     clusters = []
@@ -321,7 +341,7 @@ def summarise(rankings: Iterable[AnswerRanking], *, sampled: bool) -> Result:
     selection = Result(
         verdict=verdict,
         metrics=metrics,
-        findings=[*_count_findings(counts), *_trait_findings(traits)],
+        findings=[*_count_findings(counts), *_call_findings(counts, copies_rows), *_trait_findings(traits)],
         details={"selection": {"traits": traits.table(), **traits.words()}},
     )
     if not judged:
@@ -359,6 +379,8 @@ def _counts(ranking: AnswerRanking) -> dict[str, int]:
         "all_failed": ranking.all_failed,
         "best": ranking.best is not None,
         "pairs": ranking.pair is not None,
+        "best_malformed": bool(ranking.best and malformed_turns(ranking.best.response, ranking.example.tools)),
+        "ends_malformed": ranking.top is not ranking.best,
         "own_tasks": has_choice and len({repr(answer.prompt) for answer in ranking.eligible}) == len(ranking.eligible),
     }
 
@@ -384,13 +406,29 @@ def _count_findings(counts: Counter[str]) -> Iterator[Finding]:
         )
     if counts["tied"] > TIED_WARNING * counts["has_choice"]:
         yield codes.TIED_ANSWERS(f"All finished answers tie for {counts['tied']} of {counts['has_choice']} prompts.")
-    if not counts["best"] and lost + failed < counts["prompts"]:
+    if not counts["best"] and lost + failed + counts["ends_malformed"] < counts["prompts"]:
         yield codes.NOTHING_SELECTED("No answer reaches --min-reward, so best.jsonl and pairs.jsonl are empty.")
     elif not counts["pairs"] and 2 * counts["own_tasks"] > counts["has_choice"]:
         message = "reset() gave each episode a prompt of its own, and a pair needs two with one. pairs.jsonl is empty."
         yield codes.NOTHING_SELECTED(message, fix="Make reset() take its task from the row.")
     elif not counts["pairs"] and counts["tied"] < counts["has_choice"]:
         yield codes.NOTHING_SELECTED("No two answers to a prompt pass the filters, so pairs.jsonl is empty.")
+
+
+def _call_findings(counts: Counter[str], copies_rows: bool) -> Iterator[Finding]:
+    if counts["best_malformed"]:
+        message = f"{counts['best_malformed']} of the {counts['best']} best answers have a malformed tool call."
+        if copies_rows:
+            fix = "Before training on them, mark those turns `loss: false`, or drop the rows."
+            yield codes.MALFORMED_CALLS(f"{message} best.jsonl has their rows unchanged.", fix=fix)
+        else:
+            yield codes.MALFORMED_CALLS(f"{message} Those turns are marked `loss: false`, which TRL does not read.")
+    if counts["ends_malformed"]:
+        yield codes.MALFORMED_CALLS(
+            f"{counts['ends_malformed']} of {counts['prompts']} prompts have no best answer, as their top answer "
+            "ends with a malformed tool call.",
+            fix="Make the reward give less for such a call.",
+        )
 
 
 def _trait_findings(traits: TraitTally) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,8 @@ FINAL_ANSWER = "final_answer"
 Ending = Literal["stop", "length", "unknown", "failed", "turn_limit", "long_reply", "unrenderable"]
 STOPPED = ("stop", "eos", "eos_token", "stop_sequence", "tool_calls", "function_call")  # servers' words for stop
 Outcome = Literal["ok", "malformed", "unknown_tool", "exception", "timeout"]  # of a tool call
+MALFORMED = "The tool call could not be read. Write it again, in the exact format of a tool call."
+UNREAD_CALL = re.compile(r"<tool_call>|\[TOOL_CALLS]|<function=")  # a server leaves a call that it cannot parse as text
 # A response's own columns. The first is rmkit's, and a reward is called with the other two in its place.
 EPISODE = "rmkit_episode"
 ENVIRONMENTS = "environments"

@@ -24,7 +24,7 @@ from rmkit.data.example import BadRow, Example, Message, ToolCall, as_turns, dig
 from rmkit.data.tokenize.contexts import Contexts
 from rmkit.errors import brief, clipped
 from rmkit.options.tools import Tooling
-from rmkit.policy.base import Completion, Ending, Episode, Outcome, Policy, Sampler
+from rmkit.policy.base import MALFORMED, UNREAD_CALL, Completion, Ending, Episode, Outcome, Policy, Sampler
 from rmkit.policy.chat import RequestRefusedError
 from rmkit.policy.dialogue import Script, TurnRequest, Wait
 from rmkit.policy.sampling import Sampling
@@ -41,13 +41,11 @@ from rmkit.policy.tools import (
 )
 
 CHARACTERS_PER_TOKEN = 4  # of a result that goes to a chat endpoint, whose tokenizer is not here
-MALFORMED = "The tool call could not be read. Write it again, in the exact format of a tool call."
 # What signal, sqlite3, asyncio and greenlet say to code that was written for the main thread.
 WRONG_THREAD = re.compile(
     "signal only works in main thread|can only be used in that same thread|no current event loop in thread"
     "|This event loop is already running|[Cc]annot switch to a different thread"
 )
-UNREAD_CALL = re.compile(r"<tool_call>|\[TOOL_CALLS]|<function=")  # a server leaves a call that it cannot parse as text
 USER_ERRORS = (Exception, SystemExit, Overdue, asyncio.CancelledError)
 
 

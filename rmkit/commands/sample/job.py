@@ -81,7 +81,7 @@ class SampleJob:
         notes = self._journal.notes
         sampled = not isinstance(self._answers, GivenAnswers)
         noted = Result(metrics=judge_metrics(notes), findings=list(note_findings(notes, sampled=sampled)))
-        summary = summarise(rankings, sampled=sampled)
+        summary = summarise(rankings, sampled=sampled, copies_rows=self._copies_rows)
         if self._only_monitor_has_judge:
             compared = beside_judge(rankings, self._raters.reward.training_hashes(), notes)
             summary = Result.merge(summary, replace(compared, verdict=f"{summary.verdict} {compared.verdict}"))
@@ -93,6 +93,10 @@ class SampleJob:
     @property
     def _only_monitor_has_judge(self) -> bool:
         return [any(isinstance(leaf, Judge) for leaf in one.leaves) for one in self._raters.each] == [False, True]
+
+    @property
+    def _copies_rows(self) -> bool:
+        return isinstance(self._answers, GivenAnswers) and self._answers.has_one_per_row
 
     def _prompts_per_batch(self) -> int:
         answers = ANSWERS_PER_BATCH_ON_GPU if self._runtime.hardware.is_gpu else ANSWERS_PER_BATCH_ELSEWHERE
@@ -137,7 +141,7 @@ class SampleJob:
         answers = self._answers
         files = OutputFiles(self._run.path, self._lineage)
         files.write_pairs(rankings)
-        if not isinstance(answers, GivenAnswers) or not answers.has_one_per_row:
+        if not self._copies_rows:
             files.write_best_and_ranked(rankings)
         if not isinstance(answers, GivenAnswers):
             remember_picks(rankings, self._lineage)

@@ -14,6 +14,7 @@ from rmkit.data.layouts.unused import METADATA
 from rmkit.data.reader import Source
 from rmkit.data.sources.records import column_key
 from rmkit.data.subset import all_rows, write_rows
+from rmkit.evaluation.malformed_calls import without_loss_on_malformed
 from rmkit.evaluation.selection import AnswerRanking, Filters, RankedAnswer, failing_rewards, least_kept_reward
 from rmkit.options.commands.policies import SampleOptions
 from rmkit.results.lineage import LINEAGE_COLUMN, Lineage
@@ -95,14 +96,16 @@ def _row(example: Example, answer: RankedAnswer, **answers: Any) -> Row:
 
 def _best_row(ranking: AnswerRanking) -> Row:
     best = ranking.candidates[0]
-    return _row(ranking.example, best, completion=best.response, reward_score=best.score)
+    completion = without_loss_on_malformed(best.response, ranking.example.tools)
+    return _row(ranking.example, best, completion=completion, reward_score=best.score)
 
 
 def _pair_row(ranking: AnswerRanking, better: int, worse: int) -> Row:
     chosen = ranking.candidates[better]
     rejected = ranking.candidates[worse]
     scores = {"chosen_score": chosen.score, "rejected_score": rejected.score}
-    return _row(ranking.example, chosen, chosen=chosen.response, rejected=rejected.response, **scores)
+    taught = without_loss_on_malformed(chosen.response, ranking.example.tools)
+    return _row(ranking.example, chosen, chosen=taught, rejected=rejected.response, **scores)
 
 
 def _comparable(ranking: AnswerRanking) -> list[AnswerRanking]:

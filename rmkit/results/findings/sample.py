@@ -61,6 +61,17 @@ ALL_ANSWERS_FAILED = declare(
     fix="Raise --num-generations. If that reward is good enough, pass it as --min-reward.",
 )
 
+MALFORMED_CALLS = declare(
+    "malformed-calls",
+    "warning",
+    threshold="Every answer with a prompt's top reward has a tool call that cannot be read, names no tool, or has "
+    "missing or unknown arguments.",
+    meaning="Training on such a turn teaches that call. In best.jsonl and as `chosen` it is marked `loss: false`, "
+    "except in rows that are copied from the input. An answer that ends with one is not picked.",
+    fix="rmkit's trainers skip a marked turn; for another trainer, drop those rows. To get clean answers, raise "
+    "--num-generations, or make the reward count failed calls.",
+)
+
 TIED_ANSWERS = declare(
     "tied-answers",
     "warning",
