@@ -83,9 +83,11 @@ class HeldOutComparison:
         has_instances = collector.episodes and setup.options[Tooling].environment
         self._readers = environment_readers(collector.reward, collector.monitor) if has_instances else []
         # The starting policy's instances are gone by the time of an evaluation, so they are scored now for each one.
-        has_schedule = any(reader.may_read("trainer_state") for reader in self._readers)
-        every = setup.options[Holdout].eval_steps
-        self._planned = [*(range(every, plan.steps, every) if every and has_schedule else ()), plan.steps]
+        self._planned = [plan.steps]
+        holdout = setup.options[Holdout]
+        if holdout.eval_steps and any(reader.may_read("trainer_state") for reader in self._readers):
+            first = 0 if holdout.keep_best else holdout.eval_steps  # it may keep the start
+            self._planned += range(first, plan.steps, holdout.eval_steps)
         self._before = self._sample(self._draws[min(self._draws)], "Held-out answers, before", self._planned)
 
     def _sample(self, examples: Sequence[Example], label: str, steps: Sequence[int]) -> list[Completion]:
