@@ -12,7 +12,7 @@ from rmkit.data.seen_prompts import seen_among
 from rmkit.distributed.processes import World
 from rmkit.errors import InputError
 from rmkit.evaluation.checkers.in_use import CheckedSample, CheckersInUse
-from rmkit.evaluation.episodes import count_episodes, episode_result
+from rmkit.evaluation.episodes import count_episodes, episode_result, tasks_played
 from rmkit.evaluation.lineage.independence import lost_record_findings, warn_of_flaws, why_cannot_certify
 from rmkit.evaluation.lineage.seen_prompts import trained_prompts
 from rmkit.evaluation.lineage.tracing import as_reward, data_lineage, reward_lineage
@@ -27,6 +27,7 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.base import Reward, TrainingProgress
+from rmkit.rewards.environment import EarlyScoring, environment_readers
 from rmkit.rewards.loading import RewardLoader, check_data
 from rmkit.rewards.notes import judge_metrics, note_findings, nothing_scored
 from rmkit.rewards.score import Scores
@@ -110,10 +111,11 @@ def _sampled(
     count = options.num_generations or (policy.most_answers if isinstance(policy, StoredPolicy) else 1)
     examples = policy.accepted(examples, count)
     sampling = policy.sampling(options.generation, options.stopping)
+    early = EarlyScoring(environment_readers(reward), [TrainingProgress()])
 
     def play(share: Sequence[Example]) -> list[tuple[list[Completion], Scores]]:
         """Each process scores its own answers, since an environment cannot be sent to another."""
-        groups = policy.complete_all(share, sampling, options.compute.seed, World(), "Sampling", count)
+        groups = early.complete_all(policy, share, sampling, options.compute.seed, World(), "Sampling", count)
         policy.release()
         answered, ids = with_answers(share, groups)
         return list(zip(groups, reward.score_all(answered, World(), ids=ids, training=TrainingProgress()), strict=True))
@@ -122,7 +124,10 @@ def _sampled(
     for example, (answers, scores) in zip(examples, world.map(play, examples), strict=True):
         task = task_of(example, group_by)
         rows += [Try(example, answer, score, cluster=task) for answer, score in zip(answers, scores, strict=True)]
-    return rows
+    if group_by:
+        return rows
+    tasks = tasks_played([row.example for row in rows], [row.answer for row in rows])
+    return [replace(row, cluster=task) for row, task in zip(rows, tasks, strict=True)]
 
 
 def _stored(examples: Sequence[Example], reward: Reward, group_by: str | None, world: World) -> list[Try]:
