@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from rmkit.rewards.checkers.numbers import in_digits
@@ -26,6 +27,9 @@ TOKEN = re.compile(
 )
 ENDING = re.compile(r"(?<=[a-z]{4})(?:ings?|ions?|ism|ed|ies|ys?|es?|(?<=a)n(?:s|ism)?)$|(?<=[a-z]{2}[^s\d])s$")
 ITEM_END = re.compile(r",(?!\d{3})|[;|/\n•、，]|\b(?:and|or)\b")
+JOINED_NUMBERS = re.compile(r"\d[\d.]*(?: ?[-–/⁄:^x×] ?\d[\d.]*)+|(?<=\()-?[\d.]+(?:, ?-?[\d.]+)+(?=\))")
+LIST_JOINT = re.compile(r",(?!\d{3})|[;&]|\b(?:and|or)\b")
+YEAR = re.compile(r"(?:1\d|20)\d\d")
 LETTERS_TO_RESPACE = 8
 TITLES = r"(?:President|(?:Prime )?Minister|Sir|Dr\.?|General|Captain|Father|Professor|Senator)"
 PERSON = re.compile(
@@ -95,7 +99,7 @@ def find_matches(reference: str, line: str, asked: set[str]) -> Iterator[tuple[i
             yield found.span(1)
     yield from _names(reference, line, words)
     yield from _dates(reference, line)
-    if len(expected) < 2:
+    if len(expected) < 2 or any(_has_swapped(part, words) for part in _ordered_parts(reference)):
         return
 
     is_name = all(word.is_name for word in expected)
@@ -112,6 +116,44 @@ def find_matches(reference: str, line: str, asked: set[str]) -> Iterator[tuple[i
         spare = len(new) // (4 if new[-1] in missing else 3)  # the last word tends to be the one that matters
         if not is_essential and len(missing) <= (0 if ITEM_END.search(reference) else spare):
             yield first.start, near[-1].end
+
+
+def _ordered_parts(reference: str) -> list[list[Word]]:
+    """The parts in which a number's place gives its meaning. "3 and 5" and "3 km and 5 km" are lists, and are none."""
+    whole = key_words(reference)
+    items = [item for item in map(key_words, LIST_JOINT.split(reference)) if item]
+    labels = [word.key for word in whole if not _is_number(word)]
+    has_bare_item = any(_is_number(one[-1]) and _is_number(other[0]) for one, other in pairwise(items))
+    is_list = has_bare_item or len(set(labels)) < len(labels)
+    return [*map(key_words, JOINED_NUMBERS.findall(reference)), *items, *([] if is_list else [whole])]
+
+
+def _has_swapped(part: list[Word], words: list[Word]) -> bool:
+    """Whether numbers have changed places while the words kept theirs, as in 2/1 for 1/2."""
+    expected = [word.key for word in part if _is_number(word)]
+    if len(expected) < 2:
+        return False
+    part = [word for word in part if any(same_word(word, other) for other in words)]
+    orders = []
+    for index in range(len(words) - len(part) + 1):
+        run = words[index : index + len(part)]
+        if all(_is_number(one) or same_word(one, other) for one, other in zip(part, run, strict=True)):
+            orders.append([word.key for word in run if _is_number(word)])
+    orders = [order for order in orders if sorted(order) == sorted(expected)]
+    return bool(orders) and not any(order == expected or _is_one_date(order, expected) for order in orders)
+
+
+def _is_one_date(first: list[str], second: list[str]) -> bool:
+    """A year may stand anywhere, and so may a day that cannot be a month."""
+    years = list(filter(YEAR.fullmatch, first))
+    if len(years) != 1:
+        return False
+    has_clear_day = len(first) == 3 and sum(0 < float(number) <= 12 for number in first) == 1
+    return has_clear_day or first.index(years[0]) != second.index(years[0])
+
+
+def _is_number(word: Word) -> bool:
+    return word.key.lstrip("-")[0].isdecimal()
 
 
 def _dates(reference: str, line: str) -> Iterator[tuple[int, int]]:
