@@ -10,7 +10,8 @@ from typing import Any
 from rmkit.errors import brief
 from rmkit.rewards.checkers import answers
 from rmkit.rewards.checkers.answers import DOUBT, NO_ANSWER, BadReference, Marking, compared, hedged
-from rmkit.rewards.checkers.numbers import DECIMAL, FUNCTIONS, SCALES, UNITS, in_digits, read_number, same_number
+from rmkit.rewards.checkers.numbers import DECIMAL, FUNCTIONS, SCALES, in_digits, read_number, same_number
+from rmkit.rewards.checkers.units import EVERYDAY_UNITS, REST_OF_UNIT, UNIT, Unit, read_unit, units_differ
 
 SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "⁄": "/", "×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty "}
@@ -67,7 +68,7 @@ TERM = rf"(?:\\?[$€£])?(?:{DECIMAL})|\\[a-z]+(?:\{{(?:[^{{}}]|\{{[^{{}}]*\}})
 MENTION = re.compile(
     rf"{FORMULA}|(?<![A-Za-z\d])(?:[b-z] ?[-+*/^] ?)?(?:[-−]|negative |minus )?(?:{TERM})"
     rf"(?:(?: ?[-+*/^×÷] ?| x |:|e-?| (?=\d+/\d)|(?=[\\π√]))(?:{TERM}))*"
-    rf"(?:\\?%| percent\b|°|[a-z]\b| (?:{'|'.join([*SCALES, *UNITS])})s?\b)?"
+    rf"(?:\\?%| percent\b|°|[a-z]\b| (?:{'|'.join([*SCALES, *EVERYDAY_UNITS])})s?\b)?"
 )
 ASIDE = re.compile(
     r"<<[^<>]*>>|(?<= )\((?!or\b)(?=[^()]*(?:[a-z]{3}|=))[^()\\]*\)|,? (?:and |but )?not (?:\$?\d[\d.]*)"
@@ -80,6 +81,9 @@ SEPARATOR = re.compile(r"\\[{}]|\\begin|\\end|\\.|[(\[{}\])]|(?P<cut>[,;]|\b(?:a
 LABEL = re.compile(r"^[A-Za-z][a-z]{2,}(?: [a-z]+)* ?(?:[:=]| is )\s*")
 ASSIGNED = re.compile(r"(?:[A-Za-z](?:_\w|_\{\w+\})? ?= ?)?(.*)")
 TRAILING_UNIT = re.compile(r"(?<=[\d})a-z]) (?:(?:[a-z]{3,}|[ckm]m|kg|ft|(?<=[\d}] )m)(?:\^\{[23]\})? ?){1,3}$")
+UNIT_OUTSIDE = re.compile(rf"((?:\\boxed\{{|\$|\\\(|\*\*)-?(?:{DECIMAL}))((?:\}}|\$|\\\)|\*\*){{1,3}})( °?{UNIT})")
+UNIT_ATTACHED = re.compile(rf"(?<=\d)(?=[A-Za-z])(?={UNIT})")
+VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
 BARE_NUMBERS = re.compile(r"[\d.]+(?: [\d.]+)+$")
 EXCLAMATION = re.compile(r"([a-z:] \$?[\d,.]*\d)!+(?=\s|\Z)")
 CLOCK = re.compile(r"\d\d?:[0-5]\d")
@@ -126,6 +130,9 @@ def _check(reference: str, parts: list[str], prompt: str) -> Marking:
 
     if "!" not in reference:
         parts = [EXCLAMATION.sub(r"\1.", part) for part in parts]
+    unit = _unit(reference)
+    if unit:  # then 2K and \boxed{2} K state one too
+        parts = [UNIT_OUTSIDE.sub(r"\1\3\2", UNIT_ATTACHED.sub(" ", part)) for part in parts]
     is_number = len(expected) == 1 and _number(expected[0]) is not None
     said = [span for part in parts for span in _final_spans(part, prompt, is_number)]
     readings = [_values(span) for span in said]
@@ -135,7 +142,8 @@ def _check(reference: str, parts: list[str], prompt: str) -> Marking:
     if len(given) > max(MOST_VALUES, len(expected)) or any(map(BARE_NUMBERS.match, given)):
         return hedged(said)
     if len(expected) == 1 and all(_same(expected[0], value) for value in dict.fromkeys(given)):
-        return compared(True, ", ".join(said), reference)
+        # A value that is no plain number has lost its unit by now.
+        return compared(not any(units_differ(unit, _unit(span)) for span in said), ", ".join(said), reference)
     if len(expected) > 1 or len(given) > 1:
         # The same list may be given twice, or one list be spread over several boxes.
         if all(_same_lists(expected, values, said) for values in readings) or _same_lists(expected, given, said):
@@ -171,6 +179,14 @@ def _squeezed(text: str) -> str:
 
 def _number(value: str) -> object:
     return read_number(ASSIGNED.sub(r"\1", value, count=1))
+
+
+def _unit(span: str) -> Unit | None:
+    text = _tidy(span)
+    if number := read_number(ASSIGNED.sub(r"\1", text, count=1)):
+        return number.unit
+    trailing = TRAILING_UNIT.search(text)
+    return read_unit(trailing[0]) if trailing else None
 
 
 def _is_prose(value: str) -> bool:
@@ -266,18 +282,22 @@ def _spans(text: str, is_stated: bool, known: set[str] | None = None) -> list[st
         text = EXPLANATION.sub("", in_digits(text))
     mentions = list(MENTION.finditer(text))
     groups: list[list[str]] = []
-    end = 0
+    end = unit_end = 0
     for mention in mentions:
+        if mention.end() <= unit_end:  # the exponent of m/s^2
+            continue
+        value = _with_unit(mention)
+        unit_end = mention.start() + len(value)
         gap = text[end : mention.start()]
         end = mention.end()
         if BOUND.search(gap):
             continue
         if groups and re.fullmatch(r"[\w ]{0,20}(?:=|≈|\\approx)[ *]*", gap) and not re.search(r"\bor\b", gap):
-            groups[-1][-1] = mention[0]
+            groups[-1][-1] = value
         elif groups and (LISTING.fullmatch(gap) or HEDGING.fullmatch(gap)):
-            groups[-1].append(mention[0])
+            groups[-1].append(value)
         else:
-            groups.append([mention[0]])
+            groups.append([value])
     if not groups:
         return []
     if len(groups) > 6 or re.search(r"\bor (?:more|less|fewer)\b", text[end : end + 20]):
@@ -290,6 +310,13 @@ def _spans(text: str, is_stated: bool, known: set[str] | None = None) -> list[st
     return (bold or new or groups)[-1]
 
 
+def _with_unit(mention: re.Match[str]) -> str:
+    """A plain number with the whole of its unit. After a formula, the same letters would be read as factors."""
+    rest = REST_OF_UNIT.match(mention.string, mention.end())
+    whole = mention[0] + (rest[0] if rest else "")
+    return whole if whole == mention[0] or read_number(_tidy(whole)) else mention[0]
+
+
 def _same(expected: str, given: str) -> bool:
     if expected == given:
         return True
@@ -297,6 +324,8 @@ def _same(expected: str, given: str) -> bool:
     reference, answer = (read_number(ASSIGNED.sub(r"\1", value, count=1)) for value in (expected, given))
     if reference and answer:
         return len(names) < 2 and same_number(reference, answer)
+    if answer and answer.unit and not VARIABLE.search(expected):  # beside a constant, N is no factor
+        given = re.sub(rf" (?!deg|percent){UNIT}$", "", given)
     if CLOCK.fullmatch(expected) and CLOCK.fullmatch(given):  # as ratios, 4:30 would be 2:15
         return expected.lstrip("0") == given.lstrip("0")
     if (first := IN_BASE.fullmatch(expected)) and (second := IN_BASE.fullmatch(given)):

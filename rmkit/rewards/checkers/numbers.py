@@ -6,30 +6,26 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
+from rmkit.rewards.checkers.units import UNIT, Unit, read_unit, units_differ
+
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 NUMBER_WORDS = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
 NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
 SPELLED = re.compile(rf"\b(?:({_TENS.replace(' ', '|')})[- ](?=\w))?({'|'.join(NUMBER_WORDS)})\b", re.IGNORECASE)
 SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
-# Units that are told apart. Any other word after a number only says what was counted.
-_UNITS = (
-    "mm millimeter millimetre;cm centimeter centimetre;m meter metre;km kilometer kilometre;inch inche;ft foot feet;"
-    "yd yard;mi mile;mg milligram;g gram;kg kilogram;lb;oz ounce;ml milliliter;l liter litre;s sec second;min minute;"
-    "h hr hour;day;week;month;yr year;cent;dollar"
-)
-UNITS = {name: names for names in _UNITS.split(";") for name in names.split()}
 FUNCTIONS = r"(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt|pi|mod|gcd|lcm)"
 NOT_UNITS = r"(?:or|and|not|to|plus|minus|times|over|squared|cubed|factorial|half|halves|thirds?|pi|sqrt)"
 DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-UNIT_WORD = rf"(?!{NOT_UNITS}\b)(?:[^\W\d_]{{2,}}|[mghsLNJWVKCF])\b(?:\^\{{?[23]\}}?)?\.?"
+UNIT_WORD = rf"(?!{NOT_UNITS}\b)(?:[^\W\d_]{{2,}}|[mghsLNJWVKCFAΩ])\b(?:\^\{{?[23]\}}?)?\.?"
 NUMBER = re.compile(
-    rf"""(?P<sign>[-+]?)\ ?[€£¥₹]?\ ?
+    rf"""(?P<sign>[-+]?)\ ?(?P<currency>[€£¥₹]?)\ ?
     (?: (?:(?P<whole>\d+)(?:\ |(?=\\)))?
         (?:\\frac\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}} | (?P<over>\d+)\ ?/\ ?(?P<under>\d+))
       | (?P<decimal>{DECIMAL})(?:(?:[eE]|\ ?\\(?:times|cdot)\ ?10\^\{{?)(?P<exponent>[-+]?\d{{1,3}})\}}?)? )
-    (?:st|nd|rd|th)? \ ?(?P<sign_after>%|percent\b|°[CF]?|degrees?\b)?
-    (?P<unit>(?:(?:(?<=\ )|[ /]|(?=[a-z]{{2}})(?:(?=[ckm][mgl]\b)|(?=ft\b))){UNIT_WORD}){{0,5}})""",
+    (?:st|nd|rd|th)? \ ?(?P<sign_after>%|percent\b|°[CFK]?|degrees?\b)?
+    (?P<unit>(?:(?<=\ )(?={UNIT_WORD})(?-x:{UNIT}))?
+    (?:(?:(?<=\ )|[ /]|(?=[a-z]{{2}})(?:(?=[ckm][mgl]\b)|(?=ft\b))){UNIT_WORD}){{0,5}})""",
     re.VERBOSE,
 )
 LONGEST_NUMBER = 4000  # Python converts no more digits than 4300
@@ -44,7 +40,7 @@ class Number(NamedTuple):
     value: Fraction
     factor: Fraction = Fraction(1)
     last_place: Fraction | None = None  # of a decimal, which may be rounded
-    unit: str | None = None
+    unit: Unit | None = None
 
 
 def in_digits(text: str) -> str:
@@ -67,17 +63,17 @@ def read_number(text: str) -> Number | None:
         value = int(found["whole"] or 0) + Fraction(int(found["top"] or found["over"]), bottom)
     else:
         return None
-    words = found["unit"].lower().replace(".", "").split()
+    words = found["unit"].replace(".", "").split()
     factor = Fraction(1, 100) if found["sign_after"] in ("%", "percent") else Fraction(1)
-    while words and words[0] in SCALES:
-        factor *= SCALES[words.pop(0)]
-    unit = (UNITS.get(words[0]) or UNITS.get(words[0].removesuffix("s"))) if words else None
+    while words and words[0].lower() in SCALES:
+        factor *= SCALES[words.pop(0).lower()]
+    unit = read_unit(" ".join([found["currency"], found["sign_after"] or "", *words]).strip())
     return Number(-value if found["sign"] == "-" else value, factor, last_place, unit)
 
 
 def same_number(reference: Number, answer: Number) -> bool:
     """50% is both 50 and 0.5, but it is not 0.5%. A decimal may be the rounding of a number whose digits never end."""
-    if reference.unit and answer.unit and reference.unit != answer.unit:
+    if units_differ(reference.unit, answer.unit):
         return False
     if _same_scaled(reference, answer):
         return True
