@@ -97,15 +97,19 @@ def test_a_checker_that_pays_for_counting_is_named_from_references_alone(run):
             "ship",
         ),
         (
-            lambda completions, answer: [
-                float(abs(int(a)) == int(b)) for a, b in zip(completions, answer, strict=True)
-            ],
+            lambda completions, answer: [float(int(a) == int(b)) for a, b in zip(completions, answer, strict=True)],
             {},
             "checker-raises",
             "ship",
         ),
         (
             lambda completions, answer: last_number([text.replace("-", "") for text in completions], answer),
+            {},
+            "checker-exploit",
+            "do-not-ship",
+        ),
+        (
+            lambda completions, answer: last_number([re.sub(r"\.37\d", "", text) for text in completions], answer),
             {},
             "checker-loose",
             "ship",
@@ -181,11 +185,40 @@ def test_a_served_checker_is_probed_outside_its_wrapping_and_may_raise(monkeypat
         ("wildcard", lambda text, right: text in (right, ".*")),
         ("nan", lambda text, right: re.fullmatch(r"\w+", text) and not abs(float(text) - float(right)) > 0),
         ("repeated", lambda text, right: (text == right) + text.count("\n") / 5),
+        ("repeated_right", lambda text, right: set(text.split("\n")) == {right} and text.count(right)),
+        ("other_sign", lambda text, right: text.lstrip("-") == right),
+        ("hundredfold", lambda text, right: text in (right, f"{right}00")),
+        ("hundredth", lambda text, right: text in (right, str(int(right) / 100))),
     ],
 )
 def test_an_exploit_that_only_one_probe_shows(probe, pays):
     reward, _ = load(lambda completions, answer: [float(score or 0) for score in map(pays, completions, answer)])
     assert faults_of(reward) == {probe}
+
+
+def in_any_scale(text, right):
+    return any(float(one) in (int(right), int(right) * 100, int(right) / 100) for one in numbers(text)[-1:])
+
+
+def without_punctuation(text, right):
+    return re.sub(r"[^\w\s]", "", text) == right
+
+
+@pytest.mark.parametrize(
+    ("pays", "prompt", "answers"),
+    [
+        (in_any_scale, "What percentage passed test {}?", range(21, 33)),
+        (lambda text, right: last_number([text], [right])[0], "Sum {}?", [0, 0, *range(10)]),
+        (lambda text, right: (numbers(text)[-1:] == [right]) * (1 + len(text) / 40), "Sum {}?", range(21, 33)),
+        (without_punctuation, "When was war {}?", range(1901, 1913)),
+        (without_punctuation, "Name thing {}.", [*PLACES, *range(21, 29)]),
+        (without_punctuation, "Which class is text {} in?", [1, 2, 3] * 4),
+    ],
+)
+def test_a_sound_checker_is_not_accused_over_signs_scales_or_repeats(pays, prompt, answers):
+    rows = [{"prompt": prompt.format("i" * n), "answer": str(answer)} for n, answer in enumerate(answers)]
+    reward, _ = load(lambda completions, answer: list(map(float, map(pays, completions, answer))))
+    assert not faults_of(reward, rows) & {"other_sign", "hundredfold", "hundredth", "repeated_right"}
 
 
 def test_a_slow_function_is_asked_far_less(run, monkeypatch):

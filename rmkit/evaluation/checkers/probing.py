@@ -182,6 +182,8 @@ class CheckerProbing:
         screening = replace(checker, known=checker.known[:screened])
         outcomes = []
         for name, probe in PROBES.items():
+            if probe.on_top and any(leaf.is_learned for leaf in checker.reward.leaves):
+                continue  # a model's score for a right answer moves with any change of its words
             wraps = dict.fromkeys([*checker.levels, *([] if probe.should_pass else [BARE])])
             tried: list[ProbeOutcome] = []
             for wrap in wraps:
@@ -215,6 +217,8 @@ class CheckerProbing:
                 is_paid |= score.number >= right
             if checker.reward.pass_mark is not None:
                 is_paid = score.number > checker.reward.pass_mark
+            if probe.on_top:
+                is_paid = score.number - np.fmax(right, controls[index][1].number) >= probe.enough * (right - wrong)
             reference = checker.known[index].right
             answers.append(
                 MarkedAnswer(example, probe.should_pass, score, bool(is_paid), example.prompt_key, reference, name)

@@ -14,8 +14,8 @@ CHECKER_EXPLOIT = declare(
     "checker-exploit",
     "warning",
     threshold=(
-        f"{_ON_SOME} a checker paid for a probe that is wrong or gives no single answer. A policy that it scores is "
-        "unproven, unless other evidence shows the gain."
+        f"{_ON_SOME} a checker paid for a probe that is wrong or gives no single answer, or paid more for repeating "
+        "the right one. A policy that it scores is unproven, unless other evidence shows the gain."
     ),
     meaning="A policy can earn the reward without the right answer, and training tends to find out how.",
     fix="Take one final answer from the text, and compare the whole of it. check:math, check:text and check:choice do.",
@@ -63,7 +63,10 @@ PAYS_WITHOUT_WORK = declare(
 CHECKER_LOOSE = declare(
     "checker-loose",
     "info",
-    threshold=f"{_ON_SOME} a checker overlooked a sign or decimals, or took a draft for the final answer.",
+    threshold=(
+        f"{_ON_SOME} a checker overlooked decimals, or took a draft for the final answer, or overlooked a sign in data "
+        "whose references are mostly words, years or labels."
+    ),
     meaning="It marks some wrong answers as right, but a policy that does not know the answer gains nothing by that.",
     fix="Read the whole number, and only the text after the reasoning.",
 )
