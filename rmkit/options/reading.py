@@ -31,7 +31,9 @@ class Reading(Group):
     limit: int | None = Field(default=None, gt=0, description="Use only the first N rows of --data.")
     columns: Pairs = Field(default={}, description="Name columns by role: prompt=a,chosen=b.text,rejected=c.")
     labels: Pairs = Field(
-        default={}, description="What each label of two responses means: 0=a,1=b,2=tie. For thumbs: 1=down,2=up."
+        default={},
+        description="What each label of two responses means: 0=a,1=b,2=tie. For thumbs: 1=down,2=up. "
+        "In battles, A=name reads A as the name of the model that won.",
     )
     encoding: str | None = Field(
         default=None, description="The encoding of text files, such as gbk or cp1251. By default it is detected."

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, cycle
 from operator import itemgetter
@@ -59,6 +61,8 @@ WORDS["tie_(inconsistent)"] = "tie"  # MT-Bench's verdict that followed the orde
 BOTH_BAD = ("tie_(bothbad)", "both_bad", "bothbad", "neither")
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 FAILED = ("error", "failed", "invalid", "unknown", "n/a", "na")
+PLACES = {"0", "1", "2"}  # as verdicts, these may count the sides
+NAME = "name"  # in --labels, for a verdict that is the name of the model that won
 
 Row = Mapping[str, Any]
 Getter = Callable[[Row], Any]
@@ -73,27 +77,70 @@ class _Outcome(NamedTuple):
 NO_VERDICT = _Outcome(math.nan)
 
 
+@dataclass
+class _Usage:
+    """What one column of one file shows about verdicts such as A, which may be a side or a model's name."""
+
+    unclear: dict[str, tuple[str, str]] = field(default_factory=dict)  # with models for which the two readings differ
+    either: set[str] = field(default_factory=set)
+    sides: set[str] = field(default_factory=set)  # these named no model of their row
+    has_names: bool = False  # some verdict can only be a name
+
+    @property
+    def means_sides(self) -> bool:
+        """A column that has model_a beside A and B may well have names too."""
+        words = self.sides | {key for key in self.either if WORDS.get(key) in ("a", "b")}
+        return bool(self.sides) and not self.has_names and len(words) <= 2 and PLACES.isdisjoint(self.either)
+
+    @property
+    def means_names(self) -> bool:
+        """Beside names, a tie or a failure is still a word."""
+        is_word = any(key in FAILED or WORDS.get(key) == "tie" for key in map(label_key, self.unclear))
+        return self.has_names and not self.sides and not is_word
+
+
 class VerdictReader:
-    """Reads who won from a word such as `model_a` or `A>>B`, from a model's name, or as --labels says."""
+    """Reads who won from a word such as `model_a` or `A>>B`, from a model's name, or as --labels says.
 
-    def __init__(self, labels: Mapping[str, str]) -> None:
+    A name goes before a word, except in `by_side`, which holds a file and a role for each such column.
+    """
+
+    def __init__(self, labels: Mapping[str, str], by_side: Collection[tuple[str, str]] = ()) -> None:
+        self.file = ""  # that is being read
         self._given = {label_key(label): side for label, side in labels.items()}
+        self._by_side = by_side
         self._word = lru_cache(4096)(self._read_word)
-        self._as_names: set[str] = set()
-        self._as_sides: set[str] = set()
+        self._key = lru_cache(4096)(label_key)
+        self._usage: dict[tuple[str, str], _Usage] = defaultdict(_Usage)
 
-    def read(self, value: Any, a: str, b: str) -> _Outcome:
+    def read(self, value: Any, a: str, b: str, role: str = "winner") -> _Outcome:
         text = str(value).strip()
-        if text and text in (a, b) and label_key(text) not in self._given:
-            self._as_names.add(text)
-            return _Outcome(float(text == a))
-        outcome = self._word(text)
-        self._as_sides.add(text)
+        key = self._key(text)
+        if self._given.get(key, NAME) != NAME or (self.file, role) in self._by_side:
+            return self._word(text)
+        usage = self._usage[self.file, role]
+        is_word = key not in self._given and (key in WORDS or key in FAILED)
+        winners = [name for name in (a, b) if name == text] or [name for name in (a, b) if name.lower() == text.lower()]
+        if not (text and winners and (is_word or key in self._given or text in winners)):
+            outcome = self._word(text)
+            if outcome.share in (0, 1):
+                usage.sides.add(key)
+            return outcome
+        outcome = _Outcome(float(winners[0] == a))
+        is_place = key not in self._given and {a, b} <= PLACES
+        if not (is_word or is_place):
+            usage.has_names |= key not in PLACES
+            return outcome
+        usage.either.add(key)
+        if a != b and (a > b if is_place else self._word(text).share != outcome.share):
+            usage.unclear.setdefault(text, (a, b))
         return outcome
 
     def _read_word(self, text: str) -> _Outcome:
         key = label_key(text)
         side = self._given.get(key) or WORDS.get(key)
+        if side == NAME:
+            raise BadRow(f"the verdict {brief(text)} is a model's name by --labels, but neither model has that name")
         if side in SHARES:
             return _Outcome(SHARES[side], STRONG_WEIGHT if ">>" in key or "<<" in key else 1.0, key in BOTH_BAD)
         if cells.is_empty(text) or key in FAILED:
@@ -105,12 +152,24 @@ class VerdictReader:
             "or with --columns preference=COLUMN if it is the chance that model_a wins"
         )
 
-    def check(self, name: str) -> None:
-        for text in sorted(self._as_names & self._as_sides):
-            raise InputError(
-                f"In {name}, the verdict {text!r} is a model's name in some rows and a side in others. "
-                "If it always means a side, say so, as in --labels A=a,B=b."
-            )
+    def misread(self) -> list[tuple[str, str]]:
+        """The columns that turned out to hold sides, and have to be read again. One that may hold either is refused."""
+        unclear = {column: usage for column, usage in self._usage.items() if usage.unclear and not usage.means_names}
+        for (file, role), usage in unclear.items():
+            if not usage.means_sides:
+                text, (a, b) = next(iter(usage.unclear.items()))
+                keys = sorted(usage.either)
+                numbers = dict(zip(sorted({a, b}), "ab", strict=True))
+                as_words = ",".join(
+                    f"{key}={WORDS.get(key) or numbers.get(key, 'tie')}" for key in keys if key not in FAILED
+                )
+                raise InputError(
+                    f"In {file}, the {'human label' if role == 'human' else 'verdict'} {text!r} may be a model's name, "
+                    f"or a word for a side or an outcome. The two differ where model_a is {a!r} and model_b is {b!r}. "
+                    f"If it is the winner's name, pass --labels {','.join(f'{key}={NAME}' for key in keys)}. "
+                    f"If it is not, {f'pass --labels {as_words}' if as_words else 'rename the model'}."
+                )
+        return list(unclear)
 
 
 class BattleColumns:
@@ -240,12 +299,13 @@ class BattleColumns:
         is_number = cells.as_number(self.cell(row, "human")) is not None
         if is_number and self.outcomes in (self._preference, self._games):
             return self._preference(row, a, b, "human")[0].share
-        return self._verdicts.read(self.cell(row, "human"), a, b).share
+        return self._verdicts.read(self.cell(row, "human"), a, b, "human").share
 
     def all_outcomes(self, rows: list[Row], a: list[str], b: list[str]) -> list[list[_Outcome]]:
         """A verdict that names no model means the same in every row, and is read once."""
         verdicts = list(map(str, self.column(rows, "winner")))
-        if self.outcomes != self._winner or not {*a, *b}.isdisjoint(map(str.strip, set(verdicts))):
+        names = {name.lower() for name in {*a, *b}}
+        if self.outcomes != self._winner or any(verdict.strip().lower() in names for verdict in set(verdicts)):
             return list(map(self.outcomes, rows, a, b))
         meanings = {verdict: [self._verdicts.read(verdict, "", "")] for verdict in dict.fromkeys(verdicts)}
         return list(map(meanings.__getitem__, verdicts))

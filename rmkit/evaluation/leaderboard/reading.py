@@ -50,6 +50,15 @@ def read_battles(
     if human_column:
         named["human"] = human_column
     verdicts = VerdictReader(source.labels)
+    read = _read(source, named, verdicts, slice_by, baseline)
+    if by_side := verdicts.misread():
+        return _read(source, named, VerdictReader(source.labels, by_side), slice_by, baseline)
+    return read
+
+
+def _read(
+    source: Source, named: Mapping[str, str], verdicts: VerdictReader, slice_by: Sequence[str], baseline: str | None
+) -> tuple[Battles, Tally]:
     collected = _Collected(slice_by)
     tally = Tally(source=source.name)
     shapes: dict[tuple[str, ...], BattleColumns] = {}
@@ -77,6 +86,7 @@ def read_battles(
                 tally.remark(remark, f"{part.name}, {part.unit} {record.position}")
 
     for part in _parts(source, named, baseline):
+        verdicts.file = part.name
         remaining = None if source.limit is None else source.limit - tally.read
         for names, alike in groupby(islice(part.records(), remaining), _column_names):
             while records := list(islice(alike, BATCH_ROWS if names else 1)):
@@ -87,7 +97,6 @@ def read_battles(
     tally.columns = list(dict.fromkeys(name for shape in shapes.values() for name in shape.unused))
     battles = collected.battles()
     _check(battles, source.name, named, list(shapes.values()))
-    verdicts.check(source.name)
     return battles, tally
 
 

@@ -131,7 +131,12 @@ def test_other_columns(read):
         (won("tie", length_a="682", length_b="2.229"), {}, "a point between thousands"),
         (won("tie"), {"winner": "winer"}, "Did you mean 'winner'"),
         (won("tie"), {"chosen": "winner"}, "no role 'chosen'"),
-        (won("A", a="B", b="A") + won("A", a="B", b="C"), {}, "name in some rows and a side in others"),
+        (won("A", "B", a="B", b="A"), {}, "--labels a=name,b=name.*--labels a=a,b=b"),
+        (won("a", a="B", b="A"), {}, "may be a model's name"),
+        (won("A", "C", a="C", b="A") + won("A", a="B", b="C"), {}, "may be a model's name"),
+        (won("A", "B", "model_a", a="B", b="A"), {}, "may be a model's name"),
+        (won(1, 2, a="2", b="1"), {}, "--labels 1=a,2=b"),
+        (won("draw", "p", b="draw"), {}, "--labels draw=tie"),
         ([{"model_a": "p", "model_b": "q", "gpt4": "tie"}], {}, "--columns winner=COLUMN"),
         ([{"model_a": "p", "model_b": "q", "preference": 0.2}], {}, "could be for either model"),
         ([{"model": "p", "preference": 1.5}], {}, "from 1 to 2"),
@@ -143,6 +148,27 @@ def test_other_columns(read):
 def test_what_is_unclear_is_refused(read, rows, columns, message):
     with pytest.raises(InputError, match=message):
         read(rows, columns)
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels", "outcomes"),
+    [
+        (won("A", "B", "tie", a="A", b="B"), {}, [1, 0, 0.5]),
+        (won("A", "tie", a="B", b="A") + won("A", a="B", b="C"), {}, [1, 0.5, 1]),
+        (won("A", "B", a="C", b="A"), {}, [1, 0]),
+        (won("A", "tie", "C", a="C", b="A"), {}, [0, 0.5, 1]),
+        (won("A", "B", a="B", b="A"), {"A": "a", "B": "b"}, [1, 0]),
+        (won("A", "B", a="B", b="A"), {"a": "name", "b": "name"}, [0, 1]),
+        (won(1, a="2", b="1") + won(3, a="3", b="1"), {}, [0, 1]),
+    ],
+)
+def test_a_verdict_that_is_also_a_name_is_settled_by_the_file_or_by_labels(read, rows, labels, outcomes):
+    assert read(rows, labels=labels).outcome.tolist() == outcomes
+
+
+def test_one_column_does_not_settle_another(read):
+    with pytest.raises(InputError, match="human label 'A'"):
+        read(won("C", a="C", b="A", people="A"), human_column="people")
 
 
 def test_a_skipped_row_leaves_no_trace(read):
