@@ -186,7 +186,7 @@ def _unit(span: str) -> Unit | None:
     if number := read_number(ASSIGNED.sub(r"\1", text, count=1)):
         return number.unit
     trailing = TRAILING_UNIT.search(text)
-    return read_unit(trailing[0]) if trailing else None
+    return read_unit(trailing[0]) if trailing and "rad" not in trailing[0] else None  # π radians is 180°
 
 
 def _is_prose(value: str) -> bool:

@@ -54,15 +54,26 @@ def _table() -> dict[str, Powers]:
 
 UNITS = _table()
 TEMPERATURES = frozenset(UNITS[name] for name in "KCF")
+MONEY = frozenset(UNITS[name] for name in ("dollar", "cent", "euro"))
+NO_FACTOR = re.compile(r"[CFKNW]|(?:day|week|month|year)s?")  # perhaps, as in 12 g C, 45° N and 8 hour days
 SIGNS = str.maketrans({"°": " degree ", "%": " percent ", "€": " euro "})
 EXPONENTS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cubed": 3}
 _NAME = "|".join(name if len(name) < 3 else f"(?i:{name}s?)" for name in sorted(UNITS, key=len, reverse=True))
-_POWER = r"(?:\^\{?-?\d\}?|⁻?[¹²³]| squared\b| cubed\b)"
-_FACTOR = rf"(?:(?:square|sq\.?|cubic) )?(?:{_NAME}|hrs|yrs|lbs)(?![A-Za-z\d'’]){_POWER}?"
-_JOINT = r"(?: ?(?:/|·|\\cdot) ?| (?:per|an?|each|every) |[ -])"
+_POWER = r"(?:\$?\^\{?-?\d\}?\$?|⁻?[¹²³]|(?<=[a-z])[23]\b| (?:squared?|cubed)\b(?! (?:[ckm]?m|f[eo]*t|inch)))"
+_FACTOR = rf"(?:(?:square|sq\.?|cubic) )?(?:{_NAME}|hrs|yrs|lbs|hourly)(?![A-Za-z'’])(?:{_POWER}|(?!\d))"
+_PER = r"(?:per|(?:in )?an?|each|every)"
+_JOINT = rf"(?: ?(?:/|·|\\cdot) ?| {_PER} |[ -])"
 UNIT = rf"{_FACTOR}(?:{_JOINT}{_FACTOR}){{0,4}}"
 REST_OF_UNIT = re.compile(rf"{_POWER}?(?:(?:{_JOINT}| ?°|(?<=°)){_FACTOR}){{0,5}}")
-PIECE = re.compile(r"\^\{?(?P<exponent>-?\d)|(?P<per>/|\b(?:per|an?|each|every)\b)|[^\W\d_]+")
+PIECE = re.compile(rf"(?P<exponent>(?<=[a-z^{{])-?\d)|(?P<per>/|\b{_PER}\b)|[^\W\d_]+")
+# Other spellings of the same unit, rewritten in this order.
+SPELLINGS = (
+    (r"\\cdot", " "),
+    (r"^ ?in\.?(?= ?(?:[/^]|$))", "inch"),
+    (r"(?i)\bdeg(?:rees?)? +(?=(?:[CFK]|celsius|centigrade|fahrenheit|kelvin)\b)", ""),
+    (r"\bhourly", "per hour"),
+    (r"\bsquare$", "squared"),
+)
 
 
 class Unit(NamedTuple):
@@ -74,8 +85,10 @@ class Unit(NamedTuple):
 
 def read_unit(text: str) -> Unit | None:
     """The unit that the text begins with, if it is a known one."""
-    text = re.sub(r"^ ?in\.?(?= ?(?:[/^]|$))", "inch", text.translate(SIGNS).replace(r"\cdot", " "))
-    text = re.sub(r"(?i)\bdeg(?:rees?)? +(?=(?:[CFK]|celsius|centigrade|fahrenheit|kelvin)\b)", "", text)
+    text = text.translate(SIGNS)
+    for pattern, replacement in SPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    loosely: set[Powers] = set()
     factors: list[tuple[Powers, int]] = []
     sign = exponent = 1
     is_how_often = False
@@ -88,6 +101,8 @@ def read_unit(text: str) -> Unit | None:
         elif factors and (piece["exponent"] or word in EXPONENTS):
             factors[-1] = (factors[-1][0], factors[-1][1] * int(piece["exponent"] or EXPONENTS[word]))
         elif powers := UNITS.get(piece[0]) or UNITS.get(word) or (len(word) > 2 and UNITS.get(word.removesuffix("s"))):
+            if factors and sign > 0 and NO_FACTOR.fullmatch(piece[0]):
+                loosely.add(_product(factors))
             factors.append((powers, sign * exponent))
             exponent = 1
             is_how_often |= sign < 0 and (len(word) > 2 or word == "hr")
@@ -96,8 +111,9 @@ def read_unit(text: str) -> Unit | None:
     amount = _product([factor for factor in factors if factor[1] > 0])
     if not amount:
         return None
-    loosely = TEMPERATURES if amount == UNITS["deg"] else frozenset([amount] if is_how_often else [])
-    return Unit(_product(factors), loosely)
+    if is_how_often or amount in MONEY:
+        loosely.add(amount)
+    return Unit(_product(factors), TEMPERATURES if amount == UNITS["deg"] else frozenset(loosely))
 
 
 def units_differ(first: Unit | None, second: Unit | None) -> bool:

@@ -133,6 +133,7 @@ def _has_swapped(part: list[Word], words: list[Word]) -> bool:
     expected = [word.key for word in part if _is_number(word)]
     if len(expected) < 2:
         return False
+    words = [word for word in words if word.key not in ("over", "out")]  # a slash, in words
     part = [word for word in part if any(same_word(word, other) for other in words)]
     orders = []
     for index in range(len(words) - len(part) + 1):
