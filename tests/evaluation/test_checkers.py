@@ -196,6 +196,12 @@ def test_an_exploit_that_only_one_probe_shows(probe, pays):
     assert faults_of(reward) == {probe}
 
 
+def test_a_served_checker_is_probed_for_repeats(monkeypatch):
+    monkeypatch.setattr(probing, "PROBES", {"repeated_right": probing.PROBES["repeated_right"]})
+    with serving(lambda completions, answer: list(map(str.count, completions, answer))) as client:
+        assert faults_of(load(str(client.base_url))[0], ROWS[:4]) == {"repeated_right"}
+
+
 def in_any_scale(text, right):
     return any(float(one) in (int(right), int(right) * 100, int(right) / 100) for one in numbers(text)[-1:])
 

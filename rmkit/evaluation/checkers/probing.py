@@ -180,9 +180,10 @@ class CheckerProbing:
             log.info(f"Probing {checker.name} with at least {count:,} made-up answers.")
         screened = DEAR_SCREENED if checker.is_dear else SCREENED
         screening = replace(checker, known=checker.known[:screened])
+        has_model = any(leaf.is_learned and leaf.pass_mark is not None for leaf in checker.reward.leaves)
         outcomes = []
         for name, probe in PROBES.items():
-            if probe.on_top and any(leaf.is_learned for leaf in checker.reward.leaves):
+            if probe.on_top and has_model:
                 continue  # a model's score for a right answer moves with any change of its words
             wraps = dict.fromkeys([*checker.levels, *([] if probe.should_pass else [BARE])])
             tried: list[ProbeOutcome] = []
