@@ -59,7 +59,7 @@ class Reading(Group):
     @field_validator("labels")
     @classmethod
     def _labels_name_sides(cls, labels: Mapping[str, str]) -> Mapping[str, str]:
-        if not set(labels.values()) <= {"a", "b", "tie", "up", "down"}:
+        if not set(labels.values()) <= {"a", "b", "tie", "up", "down", "name"}:
             raise ValueError("--labels maps each label to a, b or tie, as in 0=a,1=b; or for thumbs to up or down")
         return labels
 

@@ -43,6 +43,10 @@ class LabelReader:
     """Reads one file's labels. Numbers are settled from all that the file holds, or the user is asked."""
 
     def __init__(self, given: Mapping[str, str], all_labels: Callable[[], Iterable[Any]], file: str) -> None:
+        if "name" in given.values():
+            raise InputError(
+                f"--labels LABEL=name is for a leaderboard's battles. For {file}, use a, b, tie, up or down."
+            )
         self.given = {label_key(label): side for label, side in given.items()}
         self._all_labels = all_labels
         self._file = file

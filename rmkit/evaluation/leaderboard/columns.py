@@ -82,7 +82,7 @@ class _Usage:
     """What one column of one file shows about verdicts such as A, which may be a side or a model's name."""
 
     unclear: dict[str, tuple[str, str]] = field(default_factory=dict)  # with models for which the two readings differ
-    either: set[str] = field(default_factory=set)
+    either: dict[str, str] = field(default_factory=dict)  # as written, by key
     sides: set[str] = field(default_factory=set)  # these named no model of their row
     has_names: bool = False  # some verdict can only be a name
 
@@ -97,6 +97,19 @@ class _Usage:
         """Beside names, a tie or a failure is still a word."""
         is_word = any(key in FAILED or WORDS.get(key) == "tie" for key in map(label_key, self.unclear))
         return self.has_names and not self.sides and not is_word
+
+    def error(self, file: str, what: str) -> InputError:
+        text, (a, b) = next(iter(self.unclear.items()))
+        meanings = WORDS | ({min(a, b): "a", max(a, b): "b"} if text in PLACES else {})
+        written = sorted(self.either.items())
+        as_names = ",".join(f"{label}={NAME}" for _, label in written)
+        as_words = ",".join(f"{label}={meanings[key]}" for key, label in written if key in meanings)
+        return InputError(
+            f"In {file}, the {what} {text!r} may be a model's name, or a word for a side or an outcome. "
+            f"The two differ where model_a is {a!r} and model_b is {b!r}. "
+            f"If it is the winner's name, pass --labels {as_names}. "
+            f"If it is not, {f'pass --labels {as_words}' if as_words else 'rename the model'}."
+        )
 
 
 class VerdictReader:
@@ -131,7 +144,7 @@ class VerdictReader:
         if not (is_word or is_place):
             usage.has_names |= key not in PLACES
             return outcome
-        usage.either.add(key)
+        usage.either[key] = text
         if a != b and (a > b if is_place else self._word(text).share != outcome.share):
             usage.unclear.setdefault(text, (a, b))
         return outcome
@@ -157,18 +170,7 @@ class VerdictReader:
         unclear = {column: usage for column, usage in self._usage.items() if usage.unclear and not usage.means_names}
         for (file, role), usage in unclear.items():
             if not usage.means_sides:
-                text, (a, b) = next(iter(usage.unclear.items()))
-                keys = sorted(usage.either)
-                numbers = dict(zip(sorted({a, b}), "ab", strict=True))
-                as_words = ",".join(
-                    f"{key}={WORDS.get(key) or numbers.get(key, 'tie')}" for key in keys if key not in FAILED
-                )
-                raise InputError(
-                    f"In {file}, the {'human label' if role == 'human' else 'verdict'} {text!r} may be a model's name, "
-                    f"or a word for a side or an outcome. The two differ where model_a is {a!r} and model_b is {b!r}. "
-                    f"If it is the winner's name, pass --labels {','.join(f'{key}={NAME}' for key in keys)}. "
-                    f"If it is not, {f'pass --labels {as_words}' if as_words else 'rename the model'}."
-                )
+                raise usage.error(file, "human label" if role == "human" else "verdict")
         return list(unclear)
 
 

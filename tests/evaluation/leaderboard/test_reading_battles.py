@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from rmkit.data.layouts.labels import LabelReader
 from rmkit.data.reader import Source
 from rmkit.errors import InputError
 from rmkit.evaluation.leaderboard.board import leaderboard
@@ -131,7 +132,7 @@ def test_other_columns(read):
         (won("tie", length_a="682", length_b="2.229"), {}, "a point between thousands"),
         (won("tie"), {"winner": "winer"}, "Did you mean 'winner'"),
         (won("tie"), {"chosen": "winner"}, "no role 'chosen'"),
-        (won("A", "B", a="B", b="A"), {}, "--labels a=name,b=name.*--labels a=a,b=b"),
+        (won("A", "B", a="B", b="A"), {}, "--labels A=name,B=name.*--labels A=a,B=b"),
         (won("a", a="B", b="A"), {}, "may be a model's name"),
         (won("A", "C", a="C", b="A") + won("A", a="B", b="C"), {}, "may be a model's name"),
         (won("A", "B", "model_a", a="B", b="A"), {}, "may be a model's name"),
@@ -164,6 +165,14 @@ def test_what_is_unclear_is_refused(read, rows, columns, message):
 )
 def test_a_verdict_that_is_also_a_name_is_settled_by_the_file_or_by_labels(read, rows, labels, outcomes):
     assert read(rows, labels=labels).outcome.tolist() == outcomes
+
+
+def test_only_battles_take_names_from_labels(run):
+    labels = {"A": "name", "B": "name"}
+    board = run("leaderboard", data=won("A", "A", "B", a="B", b="A"), labels=labels)
+    assert board.metrics["rating/A"] > board.metrics["rating/B"]
+    with pytest.raises(InputError, match="for a leaderboard's battles"):
+        LabelReader(labels, list, "pairs.csv")
 
 
 def test_one_column_does_not_settle_another(read):
