@@ -180,8 +180,11 @@ class CheckerProbing:
             log.info(f"Probing {checker.name} with at least {count:,} made-up answers.")
         screened = DEAR_SCREENED if checker.is_dear else SCREENED
         screening = replace(checker, known=checker.known[:screened])
+        has_model = any(leaf.is_learned and leaf.pass_mark is not None for leaf in checker.reward.leaves)
         outcomes = []
         for name, probe in PROBES.items():
+            if probe.on_top and has_model:
+                continue  # a model's score for a right answer moves with any change of its words
             wraps = dict.fromkeys([*checker.levels, *([] if probe.should_pass else [BARE])])
             tried: list[ProbeOutcome] = []
             for wrap in wraps:
@@ -215,6 +218,8 @@ class CheckerProbing:
                 is_paid |= score.number >= right
             if checker.reward.pass_mark is not None:
                 is_paid = score.number > checker.reward.pass_mark
+            if probe.on_top:
+                is_paid = score.number - np.fmax(right, controls[index][1].number) >= probe.enough * (right - wrong)
             reference = checker.known[index].right
             answers.append(
                 MarkedAnswer(example, probe.should_pass, score, bool(is_paid), example.prompt_key, reference, name)
