@@ -1,4 +1,8 @@
-"""From a judge to a reward model, small enough for a CPU: python studies/cheap_reward.py FOLDER"""
+"""From a judge to a reward model, small enough for a CPU: python studies/cheap_reward.py FOLDER
+
+The judge marks the sentiment of 640 sampled film reviews, and the reward learns from those model-labelled ranks. Both
+then score answers to new prompts.
+"""
 
 import json
 import random

@@ -3,6 +3,7 @@
     python studies/learning_rate.py DATA results.jsonl
 
 DATA holds politeness/pairs.json, eviconv/train.jsonl.gz and ukp/{train,validation}.jsonl. No test split is read.
+Each run is one epoch from one seed. A second seed moves single figures by up to 14 points.
 """
 
 from __future__ import annotations

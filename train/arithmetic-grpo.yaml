@@ -1,4 +1,6 @@
-# GRPO on sums that a function can check. docs/policy-training.md has the commands.
+# GRPO on sums that a function can check.
+#   python train/arithmetic.py > sums.jsonl
+#   rmkit grpo --config train/arithmetic-grpo.yaml --data sums.jsonl --out runs/sums
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 reward_model: train/arithmetic.py:correct
 learning_rate: 5.0e-4

@@ -1,4 +1,5 @@
-# Step 2 of 2: when to call the tool, and for what. docs/tools.md has the commands.
+# Step 2 of 2: when to call the tool, and for what. Success is measured on 100 new shops, at temperature 1.
+#   rmkit grpo --config train/lookup-grpo.yaml --model runs/format --data lookup/train.jsonl --eval-data lookup/test.jsonl
 model: runs/format
 environment: train/lookup.py:Catalogue
 reward_model: check:math

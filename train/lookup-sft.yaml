@@ -1,4 +1,6 @@
-# Step 1 of 2: the format of a tool call. docs/tools.md has the commands.
+# Step 1 of 2: the format of a tool call. The data mostly guesses, or reads the wrong field.
+#   python train/lookup.py lookup
+#   rmkit train-sft --config train/lookup-sft.yaml --data lookup/format.jsonl --out runs/format
 model: EleutherAI/pythia-14m
 chat_template: tools
 lora: false

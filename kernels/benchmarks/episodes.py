@@ -2,6 +2,8 @@
 
 python episodes.py DIR [--contestants rmkit one-turn trl] [--tiny]
 
+Each episode has 4 turns of 100 tokens, 1,500 tokens of schemas, and tools that take 0.05 to 2 s.
+
 Random weights call no tool. So a few embedding and head weights are set, which make each token choose the next from
 a fixed set: some random words, a call with a random argument, and the end of the turn. Neither trainer is patched.
 The tools are async, since TRL would run sync ones one after another.

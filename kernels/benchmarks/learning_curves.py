@@ -2,7 +2,8 @@
 
 python learning_curves.py MODEL PAIRS [--compare stock|fp8] [--dtype DTYPE] [--seeds N] [--workers N]
 
-`stock` compares the fast engine with the stock one, and `fp8` compares --fp8 with 16 bits.
+`stock` compares the fast engine with the stock one, and `fp8` compares --fp8 with 16 bits. cut_model.py makes a real
+model that is small enough; the manual's figure is from SmolLM2-135M, cut so, on 1,600 UKP pairs with five seeds.
 """
 
 import argparse

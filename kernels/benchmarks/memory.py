@@ -1,7 +1,7 @@
 """The memory estimate beside the measured peak of three real steps, with torch held to the memory of a smaller card.
 
 python memory.py DIR SET...     run the cases of these sets (varied, table), as many at once as fit the GPU
-python memory.py DIR --table    the table in docs/scaling.md, with the peaks that earlier runs left in DIR
+python memory.py DIR --table    the figures of docs/scaling.md, with the peaks that earlier runs left in DIR
 
 The weights are random, and go through transformers' loader from one small buffer, so that no disk is needed. Without a
 GPU, only --tiny and --table run. A case on several GPUs runs as the first of its processes, on torch's fake process

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-# In weights. docs/models.md says where the rates for each size come from.
+# In weights. The rates of small reward models were measured. The others agree with published runs: 1e-5 at 2B and 2e-6
+# to 9e-6 at 8B for full reward models, and 5e-6 to 1e-5 for DPO with LoRA.
 SIZES = (150e6, 8e9, 70e9)
 
 

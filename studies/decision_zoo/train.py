@@ -1,4 +1,10 @@
-"""Train the zoo, and print rmkit's decision on each run. Finished runs are kept."""
+"""Train the zoo, and print rmkit's decision on each run. Finished runs are kept.
+
+python studies/decision_zoo/train.py PAIRS.json runs/zoo --seed 1     # about 25 CPU minutes
+
+Fifteen runs of online DPO game a reward model, the length, or a count of some word or mark. Eight are healthy: they
+start from answers in mixed styles, and learn to be brief, polite or like the reference.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-# Step 3: online DPO from the SFT model, against that reward.
+# Step 3: online DPO from the SFT model, against that reward. No setting was chosen on test.jsonl.
+#   rmkit online-dpo --config train/small/online-dpo.yaml --data a.jsonl --out runs/policy
+#   rmkit compare --model runs/policy --baseline runs/sft --reward-model runs/independent --data test.jsonl --max-length 245 --max-new-tokens 53
 model: runs/sft
 reward_model: runs/rm
 learning_rate: 3.0e-4
