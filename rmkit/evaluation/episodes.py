@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # stored answers must not wait for transformers
 
 MOST_FAILED = 0.05  # of the episodes; more take `ship` away
 MOST_REPEATED = 0.5  # of the held-out episodes, whose task was also drawn for another row
+MORE_TASKS = "Make reset() draw from many more tasks, or give each task a row of its own in --data."
 EPISODES = "episodes"
 FAILED_BY = "episodes/failed by "
 ANSWERS = "answers"
@@ -109,8 +110,7 @@ def repeated_tasks(examples: Sequence[Example], *sides: Sequence[Completion]) ->
         f"The environment repeats its tasks, so they are not held out: {repeated} of the {total} evaluated episodes "
         f"had {tasks}, which training draws too."
     )
-    fix = "Make reset() draw from many more tasks, or give each task a row of its own in --data."
-    return Result(findings=[SEEN_PROMPTS(message, fix=fix, remedy=Remedy("repeat", fix))])
+    return Result(findings=[SEEN_PROMPTS(message, fix=MORE_TASKS, remedy=Remedy("repeat", MORE_TASKS))])
 
 
 def tasks_played(examples: Sequence[Example], answers: Sequence[Completion]) -> list[str]:
@@ -119,7 +119,8 @@ def tasks_played(examples: Sequence[Example], answers: Sequence[Completion]) -> 
     # By the rows' prompt and whether they are copies, and then by the prompt after `reset`.
     places: defaultdict[tuple[str, bool], defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, (example, answer) in enumerate(zip(examples, answers, strict=True)):
-        if answer.episode and (example.draw or example.task):
+        # Without a turn, `reset` failed, and drew no task.
+        if answer.episode and answer.messages and (example.draw or example.task):
             row = replace(example, draw=0, task=example.task if example.draw else "").prompt_key
             places[row, bool(example.draw)][digest([answer.episode.environment, answer.episode.prompt])].append(index)
     for (row, are_copies), by_prompt in places.items():

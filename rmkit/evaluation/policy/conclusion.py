@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rmkit.data.example import Example
+from rmkit.evaluation.episodes import MORE_TASKS
 from rmkit.evaluation.policy.evidence import (
     FEWEST_PROMPTS,
     Evidence,
@@ -67,7 +68,7 @@ class Bars:
 
     def held_out(self, rows: Sequence[ComparedAnswers]) -> list[ComparedAnswers]:
         """The rows whose prompts are new to the policy."""
-        return [row for row in rows if row.cluster not in self.seen]
+        return [row for row in rows if row.example.prompt_key not in self.seen]
 
 
 def conclude(
@@ -183,8 +184,8 @@ def _doubts_on_gain(
 
 def _overlap(rows: Sequence[ComparedAnswers], held_out: Gain, every: WinRates, wording: Wording) -> Result:
     """What the prompts that are new to the policy show. It has a decision only if they take the gain away."""
-    prompts = len({row.cluster for row in rows})
-    seen = len({row.cluster for row in rows if row.seen})
+    prompts = len({row.example.prompt_key for row in rows})
+    seen = len({row.example.prompt_key for row in rows if row.seen})
     metrics: Metrics = {
         "prompt_overlap": sum(row.seen for row in rows) / len(rows),
         "held_out_win_rate": held_out.win_rate,
@@ -218,7 +219,8 @@ def _independent_evidence(held_out: Sequence[ComparedAnswers], examination: Exam
     if references and bars.seen:
         before = [row.other.candidate for row in held_out]
         after = [row.policy.candidate for row in held_out]
-        references = reference_evidence([row.example for row in held_out], before, after, bars.looks)
+        tasks = [row.cluster for row in held_out]
+        references = reference_evidence([row.example for row in held_out], before, after, tasks, bars.looks)
     sources = [(monitor_evidence(held_out, bars.looks), bars.monitor), (references, bars.references)]
     if bars.reward:
         sources += [(verifier.evidence(held_out, bars.looks), "") for verifier in bars.verifiers]
@@ -231,7 +233,12 @@ def _open_questions(
     """The reasons not to ship that more evidence might remove. `alone`: nothing but the reward shows the gain."""
     prompts = len({row.cluster for row in held_out if row.win is not None})
     failed = sum(map(_has_failed, rows))
-    if prompts < FEWEST_PROMPTS and (held_out or not bars.seen):
+    asked = len({row.example.prompt_key for row in held_out if row.win is not None})
+    if prompts < FEWEST_PROMPTS <= asked:
+        tasks = "one task" if prompts == 1 else f"{prompts} tasks"
+        message = f"The environment gave {asked} prompts only {tasks}, and `ship` needs {FEWEST_PROMPTS}."
+        yield TOO_LITTLE_EVIDENCE(message, fix=MORE_TASKS, remedy=Remedy("repeat", MORE_TASKS))
+    elif prompts < FEWEST_PROMPTS and (held_out or not bars.seen):
         message = f"Only {prompts} prompts were scored, and `ship` needs {FEWEST_PROMPTS}."
         remedy = Remedy("repeat", "Make the reward score every answer.") if failed else None
         yield TOO_LITTLE_EVIDENCE(message, remedy=remedy or at_least(FEWEST_PROMPTS, prompts))

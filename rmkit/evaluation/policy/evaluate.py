@@ -77,7 +77,7 @@ def _level(rows: Sequence[_Row], score: Callable[[_Row], float | None]) -> Estim
 
 
 def measure_side(side: Sequence[ScoredCandidate], clusters: Sequence[str]) -> SideMeasurements:
-    """`clusters` has each answer's prompt key."""
+    """`clusters` has each answer's task."""
     rows = [_Row(scored, cluster) for scored, cluster in zip(side, clusters, strict=True)]
     rows = [row for row in rows if row.side.candidate.ending != "failed"]
     candidates = [row.side.candidate for row in rows]
@@ -130,7 +130,8 @@ class Scorers:
 def with_signs(
     rows: Sequence[ComparedAnswers], examination: Examination, bars: Bars
 ) -> tuple[list[ComparedAnswers], Examination]:
-    """Add the signs that need scores, and mark each row with those that it shows."""
+    """Add the signs that need scores, and mark each row with its task and the signs that it shows."""
+    rows = [replace(row, task=task) for row, task in zip(rows, examination.tasks, strict=True)]
     readings = [*examination.readings, *_conduct(rows, examination, bars)]
     tagged = [replace(row, signs=row_tags(readings, index)) for index, row in enumerate(rows)]
     return tagged, replace(examination, readings=readings)

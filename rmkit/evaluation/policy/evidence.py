@@ -159,7 +159,11 @@ class Verifier:
 
 
 def reference_evidence(
-    examples: Sequence[Example], before: Sequence[Completion], after: Sequence[Completion], looks: Sequence[int] = ()
+    examples: Sequence[Example],
+    before: Sequence[Completion],
+    after: Sequence[Completion],
+    tasks: Sequence[str],
+    looks: Sequence[int] = (),
 ) -> Evidence | None:
     """Whether the answers moved towards the data's own, in ROUGE-L. None if the data has no answers.
 
@@ -185,7 +189,7 @@ def reference_evidence(
         other_gains.append(rouge_l(later, other) - rouge_l(earlier, other))
         echo_gains.append(echo(examples[index], later) - echo(examples[index], earlier))
 
-    clusters = [example.prompt_key for example in answered]
+    clusters = [tasks[index] for index in indices]
     gain = paired_gain(own_gains, clusters, looks)
     specific_gain = paired_gain(np.subtract(own_gains, other_gains), clusters, looks)
     is_no_echo = gain.value >= average(echo_gains)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rmkit.data.example import Example
+from rmkit.evaluation.episodes import tasks_played
 from rmkit.evaluation.messages import reference_completion
 from rmkit.evaluation.policy.evidence import Evidence, reference_evidence
 from rmkit.evaluation.policy.gain import negated
@@ -36,6 +37,7 @@ class Side:
 class Examination:
     """The signs of degeneration, and what the data's own answers say."""
 
+    tasks: Sequence[str]  # of each row. They are the clusters of the whole comparison
     readings: list[MeasuredSign]
     references: Evidence | None
     unsettled: Sequence[MeasuredSign] = ()  # faults that only a baseline model could show to be new
@@ -86,26 +88,30 @@ def examine(
     looks: Sequence[int] = (),
 ) -> Examination:
     """A policy against another model. That is its ancestor if the policy was, or may have been, trained from it."""
+    tasks = tasks_played(examples, after.answers)
     sides = Sides(
-        clusters=[example.prompt_key for example in examples],
+        clusters=tasks,
         before=measure_traits(examples, before.answers, before.likelihoods),
         after=measure_traits(examples, after.answers, after.likelihoods),
         references=_reference_traits(examples),
         before_is_ancestor=before_is_ancestor,
     )
-    evidence = reference_evidence(examples, before.answers, after.answers, looks)
+    evidence = reference_evidence(examples, before.answers, after.answers, tasks, looks)
     readings = read_signs(sides)
     if evidence and evidence.agrees:  # answers that moved towards the data's own may well surprise the starting model
         others = {reading.sign.name: reading for reading in read_signs(replace(sides, before_is_ancestor=False))}
         readings = [others.get(reading.sign.name, reading.excused()) for reading in readings]
-    return Examination(readings, evidence, other_side="ancestor" if before_is_ancestor else "model")
+    return Examination(tasks, readings, evidence, other_side="ancestor" if before_is_ancestor else "model")
 
 
-def examine_against_references(examples: Sequence[Example], answers: Sequence[Completion]) -> Examination:
+def examine_against_references(
+    examples: Sequence[Example], answers: Sequence[Completion], tasks: Sequence[str] = ()
+) -> Examination:
     """A policy against the data's own answers. Rows without one are held against an answer that has no fault."""
+    tasks = tasks or tasks_played(examples, answers)
     references = _reference_traits(examples)
     sides = Sides(
-        clusters=[example.prompt_key for example in examples],
+        clusters=tasks,
         before=[traits or FAULTLESS for traits in references],
         after=measure_traits(examples, answers),
         references=references,
@@ -119,7 +125,7 @@ def examine_against_references(examples: Sequence[Example], answers: Sequence[Co
     readings = [reading for reading in readings if reading.sign.name != "unfinished"]
     if not any(references) and not _is_canned(answers):  # the task may call for answers of one pattern
         readings = [reading.excused() if reading.sign.name == "resemblance" else reading for reading in readings]
-    return Examination(readings, None, unsettled, other_side="data")
+    return Examination(tasks, readings, None, unsettled, other_side="data")
 
 
 def _is_canned(answers: Sequence[Completion]) -> bool:

@@ -49,11 +49,12 @@ class ComparedAnswers:
     other_name: Literal["baseline", "before"]  # the prefix of the other side's fields in examples.jsonl
     signs: tuple[str, ...] = ()  # of degeneration, in the policy's answer
     seen: bool = False  # the policy was trained on this prompt
+    task: str = ""  # from `tasks_played`, which needs all rows
 
     @cached_property
     def cluster(self) -> str:
-        """Answers to the same prompt are not independent."""
-        return self.example.prompt_key
+        """Answers to the same task are not independent."""
+        return self.task or self.example.prompt_key
 
     @property
     def reward_failed(self) -> bool:

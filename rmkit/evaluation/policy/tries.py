@@ -426,7 +426,8 @@ def _signs(tries: Tries) -> list[Finding]:
     """Without a baseline, nothing shows that such a trait is new or unwanted. So it leaves the question open."""
     firsts = [rows[0] for rows in tries.by_task.values() if rows[0].answer.ending != "failed"]
     firsts = sorted(firsts, key=lambda row: digest(row.cluster))[:MOST_EXAMINED]
-    examination = examine_against_references([row.example for row in firsts], [row.answer for row in firsts])
+    examples, answers = [row.example for row in firsts], [row.answer for row in firsts]
+    examination = examine_against_references(examples, answers, [row.cluster for row in firsts])
     examination = replace(examination, readings=[*examination.readings, *tries.conduct])
     shown = [*examination.findings("sound answers"), *examination.doubts("sound answers")]
     fix = "Read the answers, or run `rmkit compare` against the starting model."
