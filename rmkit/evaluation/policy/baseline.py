@@ -19,6 +19,7 @@ from rmkit.evaluation.policy.rows import ComparedAnswers
 from rmkit.evaluation.policy.win_rate import WinRates, measure_wins
 from rmkit.evaluation.reward.criteria import describe_criteria
 from rmkit.policy.base import Completion
+from rmkit.results.decision import DO_NOT_SHIP
 from rmkit.results.estimate import Estimate
 from rmkit.results.findings.policy import MIN_WIN_RATE, WORSE
 from rmkit.results.result import Result
@@ -91,16 +92,29 @@ def compare_with_baseline(
     if by_monitor and by_monitor.disagrees:
         findings.append(WORSE(f"Against {name}, the monitor reward changes by {in_words(by_monitor.gain)}."))
     conclusion = conclude(rows, wins, examination, findings, _wording(wins, name), bars)
-
-    win_rate = wins.win_rate.value
-    if bars.seen and bars.held_out(rows):
-        win_rate = min(conclusion.value("held_out_win_rate"), win_rate)
-    gate = []
-    if min_win_rate is not None and not win_rate >= min_win_rate:
-        gate.append(MIN_WIN_RATE(f"The win rate is {win_rate:.1%}, below the required {min_win_rate:.1%}."))
+    if min_win_rate is not None:
+        held_out = conclusion.estimate("held_out_win_rate") if bars.seen and bars.held_out(rows) else wins.win_rate
+        conclusion = _gated(conclusion, wins, held_out, min_win_rate, name)
     return Result.merge(
-        examination.as_result(), Result(metrics=metrics, findings=gate, rows=rows), describe_criteria(notes), conclusion
+        examination.as_result(), Result(metrics=metrics, rows=rows), describe_criteria(notes), conclusion
     )
+
+
+def _gated(conclusion: Result, wins: WinRates, held_out: Estimate, least: float, name: str) -> Result:
+    """A missed --min-win-rate states the win rate, so it takes the place of any verdict that does not condemn."""
+    if wins.win_rate.value >= least and held_out.value >= least:
+        return conclusion
+    controlled = wins.length_controlled.value
+    where, rate = "", wins.win_rate
+    rest = "" if math.isnan(controlled) else f" At equal length it is {controlled:.1%}."
+    if rate.n and not held_out.value >= rate.value:
+        where, rate = " on held-out prompts", held_out
+        rest = f" On all prompts, {_wording(wins, name).measured}"
+    message = f"Against {name} the win rate{where} is {rate.as_percent()}, below the required {least:.1%}."
+    if not rate.n:
+        message = f"No pair{where} has a score for both answers, so the required win rate of {least:.1%} is not shown."
+    verdict = "" if conclusion.decision == DO_NOT_SHIP else message + rest
+    return Result.merge(conclusion, Result(verdict, findings=[MIN_WIN_RATE(message)]))
 
 
 def _wording(wins: WinRates, name: str) -> Wording:

@@ -94,8 +94,9 @@ def conclude(
         return Result(verdict, overlap.metrics, every, details=details, decision=decision, reason_for=decision)
 
     condemning = [finding for finding in findings if effect_of(finding) == DO_NOT_SHIP]
-    if wins.is_worse and len(condemning) == 1:
-        return result(f"{wording.worse}: {measured}", DO_NOT_SHIP)
+    if wins.is_worse and condemning[0] in wins.findings(wording.other):  # which states the win rate too
+        also = "".join(f" {finding.message}" for finding in condemning[1:2])
+        return result(f"{wording.worse}: {measured}{also}", DO_NOT_SHIP)
     if condemning:
         return result(f"{condemning[0].message} By the reward, {measured}", DO_NOT_SHIP)
 
