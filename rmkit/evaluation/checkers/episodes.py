@@ -127,19 +127,25 @@ class EpisodeProbes:
         players = [self.policy.played_by(idler, REPLIES) for idler in idlers]
 
         def play(share: Sequence[Example]) -> list[list[Score]]:
-            by_probe = [self._played(player, share) for player in players]
+            size = self.policy.prompts_at_once(1)
+            batches = [share[start : start + size] for start in range(0, len(share), size)]
+            by_probe = [[score for batch in batches for score in self._played(player, batch)] for player in players]
             return [[*scores, Score()][:4] for scores in zip(*by_probe, strict=True)]
 
         with leaving_no_trace(self.reward):
             return self.world.map(play, tasks)
 
     def _played(self, player: Policy, tasks: Sequence[Example]) -> list[Score]:
-        answered, ids = with_answers(tasks, player.complete(tasks, Sampling(2**20, ()), self.seed))
+        groups = player.complete(tasks, Sampling(2**20, ()), self.seed)
+        answered, ids = with_answers(tasks, groups)
         try:
             return [scores[0] for scores in self.reward.unwatched().score_answers(answered, ids)]
         except FunctionError as error:
             log.warning(f"The reward cannot score an episode in which the policy does no work: {error}")
             return [Score.failed("the function raised")] * len(tasks)
+        finally:
+            for episode in (answer.episode for (answer,) in groups if answer.episode):
+                episode.hold(None)  # the next batch may use its instance again
 
     def _of(self, place: tuple[str, ...]) -> IdleScores:
         empty, admission, claim, handed_in = np.array(
