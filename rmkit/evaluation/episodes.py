@@ -146,7 +146,8 @@ def _has_hidden_draw(groups: Sequence[Sequence[Completion]]) -> bool:
     rewards = defaultdict(set)
     for number, answers in enumerate(groups):
         for answer in answers:
-            rewards[number, full_text(answer.messages)].add(answer.episode and answer.episode.reward)
+            if answer.episode:
+                rewards[number, full_text(answer.messages)].add((answer.episode.reward, *answer.episode.early_scores))
     return any(len(set(given)) > 1 for given in (*_replies(groups).values(), *rewards.values()))
 
 

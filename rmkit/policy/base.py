@@ -79,6 +79,11 @@ class Episode:
         """Keep the environment for the reward functions."""
         vars(self)["_instance"] = instance
 
+    @cached_property
+    def early_scores(self) -> list[float | None]:
+        """From the rewards that read its instance, once that is freed. No field, since checkpoints store those."""
+        return []
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_instance": None}
 

@@ -93,13 +93,20 @@ class Reward:
         """Whether its scores can depend on what a reward function gets under this name."""
         return any(leaf.may_read(argument) for leaf in self.leaves if leaf is not self)
 
+    def call_at(self, training: TrainingProgress | None) -> tuple[Reward, TrainingProgress | None]:
+        """Its key in `EarlyScores`. A score that cannot depend on the step holds at every step."""
+        return self, training if self.may_read("trainer_state") else None
+
     def recalled(self, examples: Sequence[Example], training: TrainingProgress | None) -> list[Scores] | None:
         """Its scores of these episodes, if it gave them before their environments were freed."""
         held = [[own.get(ENVIRONMENTS) for own in example.response_columns or [{}]] for example in examples]
         early = [[one.by_call for one in row if isinstance(one, EarlyScores)] for row in held]
-        if not all(row and (self, training) in row[0] for row in early):
+        if not all(early):
             return None
-        return [Scores.of(by_call[self, training] for by_call in row) for row in early]
+        call = self.call_at(training)
+        if not all(call in row[0] for row in early):
+            return None
+        return [Scores.of(by_call[call] for by_call in row) for row in early]
 
     def start(
         self, examples: Sequence[Example], ids: SampledIds = None, training: TrainingProgress | None = None

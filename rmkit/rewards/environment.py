@@ -119,8 +119,8 @@ def environment_readers(*rewards: Reward | None) -> list[Reward]:
 class EarlyScoring:
     """Answers to any number of prompts, with one batch of instances alive at a time.
 
-    The `readers` score each batch as it ends, and recall that when they are asked with one of the `moments`. Other
-    rewards need no instance, so a judge still gets both sides' answers together.
+    The `readers` score each batch as it ends, and recall that later: one that reads `trainer_state`, only at one of the
+    `moments`. Other rewards need no instance, so a judge still gets both sides' answers together.
     """
 
     readers: Sequence[Reward]
@@ -157,13 +157,15 @@ class EarlyScoring:
         if not any(episode.environment for episode in episodes):
             return
         answered, ids = with_answers(examples, groups)
+        calls = {reader.call_at(moment): moment for reader in self.readers for moment in self.moments}
         scores = {
-            (reader, moment): [score for row in reader.score_answers(answered, ids, moment) for score in row]
-            for reader in self.readers
-            for moment in self.moments
+            call: [score for row in call[0].score_answers(answered, ids, moment) for score in row]
+            for call, moment in calls.items()
         }
         for index, episode in enumerate(episodes):
-            episode.hold(EarlyScores({call: given[index] for call, given in scores.items()}) if scores else None)
+            by_call = {call: given[index] for call, given in scores.items()}
+            episode.early_scores.extend(score.value for score in by_call.values())
+            episode.hold(EarlyScores(by_call) if by_call else None)
 
 
 class EnvironmentReward(Reward):

@@ -85,7 +85,8 @@ class HeldOutComparison:
         # The starting policy's instances are gone by the time of an evaluation, so they are scored now for each one.
         self._planned = [plan.steps]
         holdout = setup.options[Holdout]
-        if holdout.eval_steps and any(reader.may_read("trainer_state") for reader in self._readers):
+        self._follows_plan = any(reader.may_read("trainer_state") for reader in self._readers)
+        if holdout.eval_steps and self._follows_plan:
             first = 0 if holdout.keep_best else holdout.eval_steps  # it may keep the start
             self._planned += range(first, plan.steps, holdout.eval_steps)
         self._before = self._sample(self._draws[min(self._draws)], "Held-out answers, before", self._planned)
@@ -134,7 +135,7 @@ class HeldOutComparison:
         collector = self._collector
         bars = self._checkers.vetted(self._without_chooser() if is_chosen else self._bars)
         bars = replace(bars, verifiers=tuple(replace(one, chosen_from=chosen_from) for one in bars.verifiers))
-        scored_as = min((one for one in self._planned if one >= step), default=step) if self._readers else step
+        scored_as = min((one for one in self._planned if one >= step), default=step) if self._follows_plan else step
         after: list[Completion] = []
         rows: list[ComparedAnswers] = []
 
