@@ -5,9 +5,11 @@ import weakref
 
 import pytest
 
+import rmkit
 from rmkit.evaluation.malformed_calls import malformed_turns
 from rmkit.rewards.function import FunctionReward
 from tests import templates, tiny
+from tests.labelling import labels_for
 from tests.policy.playing import Scripted, call
 
 ROWS = [{"prompt": [templates.user(f"Box {box}?")], "box": box} for box in range(12)]
@@ -67,14 +69,9 @@ def test_only_a_batch_of_instances_is_alive(play, agent, command, reuse):
     class Sandbox(Box):
         def reset(self, **row):
             alive.add(self)
+            peaks.append(len(alive))
             self.cycle = self
             super().reset()
-
-        def open_box(self, key: str) -> str:  # which no probe calls
-            peaks.append(len(alive))
-            return super().open_box(key)
-
-        open_box.__doc__ = Box.open_box.__doc__
 
     training = {"data": [{"prompt": "Box?"}], "eval_data": ROWS, "batch_size": 1, "num_generations": 2}
     training |= {"max_steps": 2, "eval_steps": 1}
@@ -92,6 +89,19 @@ def test_only_a_batch_of_instances_is_alive(play, agent, command, reuse):
     for row in result.examples():
         for side in {"eval_policy": [""], "compare": ["", "baseline_"], "grpo": ["", "before_"]}[command]:
             assert row[f"{side}score"] == 2 * (row[f"{side}messages"][1]["content"] == "SECRET") + step
+
+
+def test_a_reward_that_reads_no_instance_is_told_the_step_of_each_evaluation(play):
+    def step(trainer_state, completions):
+        return [trainer_state.global_step] * len(completions)
+
+    options = {"eval_data": ROWS[:2], "batch_size": 1, "num_generations": 2, "max_steps": 2, "eval_steps": 1}
+    result = play("grpo", reward_model=secret, monitor_reward=step, preflight=False, data=ROWS[2:], **options)
+    assert [row["eval_monitor_reward"] for row in result.steps()] == [1, 2]
+
+
+def secret(environments):
+    return [getattr(box, "secret", 0) for box in environments]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +143,42 @@ def test_copies_of_a_task_are_one_cluster(play, are_copies, shown, hidden, tasks
     result = play("eval_policy", data=rows, environment=drawing(shown, hidden), tool_threads=False)
     assert (result.metrics["n"], result.metrics["n_clusters"]) == (12, tasks)
     assert len({row["example_id"] for row in result.examples()}) == 12
+
+
+COPIES = [{"prompt": "Box?"}] * 12
+
+
+@pytest.mark.parametrize(("shown", "tasks"), [(3, 3), (99, 12)])
+@pytest.mark.parametrize("command", ["compare", "grpo"])
+def test_a_comparison_has_the_same_clusters_and_can_be_labelled(play, agent, tmp_path, command, shown, tasks):
+    turns = itertools.count()
+
+    def write(context, key):
+        return f"Answer {next(turns)}."
+
+    def odd(completions):
+        return [one[-1]["content"][-2:-1] in "13579" for one in completions]
+
+    training = {"eval_data": COPIES, "batch_size": 1, "num_generations": 2, "max_steps": 1, "preflight": False}
+    options = {"compare": {"baseline": agent[1]}, "grpo": training}[command]
+    options |= {"data": COPIES, "environment": drawing(shown, 1), "reward_model": odd}
+    result = play(command, write, tool_threads=False, **options)
+    assert (result.metrics["n"], result.metrics["n_clusters"]) == (12, tasks)
+    assert len({row["cluster"] for row in result.examples()}) == tasks
+    assert any("12 prompts only 3 tasks" in finding.message for finding in result.findings) == (tasks == 3)
+    labels = labels_for(result, tmp_path / "labels.jsonl", lambda *_: "left")
+    assert rmkit.label(result, human_labels=labels, out=tmp_path / "labelled").metrics["human_labels"] == 12
+
+
+@pytest.mark.parametrize("command", ["eval_policy", "compare"])
+def test_a_draw_that_only_a_reward_function_sees_makes_tasks_distinct(play, agent, command):
+    class Silent(drawing(1, 99)):
+        def get_reward(self):
+            return 0
+
+    options = {"baseline": agent[1]} if command == "compare" else {}
+    result = play(command, data=COPIES, environment=Silent, reward_model=secret, tool_threads=False, **options)
+    assert result.metrics["n_clusters"] == 12
 
 
 @pytest.mark.parametrize(("target", "decision"), [(0.6, "do-not-ship"), (0.45, "unproven"), (0.1, "ship")])

@@ -163,6 +163,16 @@ def test_it_draws_prompts_while_they_could_change_the_outcome(compare, gains, op
     assert any(step.is_negligible for step in run.to_settle) == (gains == [0])
 
 
+@pytest.mark.parametrize(
+    ("gains", "watched", "rate"),
+    [([1, 1, 1, -1], None, "75.0%"), ([1, -1], None, "50.0%"), ([1, -1, -1, -1], None, "25.0%"), ([-1], [-1], "0.0%")],
+)
+def test_a_missed_win_rate_is_stated_once(compare, gains, watched, rate):
+    run = compare(gains, 60, watched, min_win_rate=0.9)
+    assert (run.decision, run.summary["verdict"].count(f"win rate is {rate}")) == ("do-not-ship", 1)
+    assert "min-win-rate" in tiny.codes(run)
+
+
 def test_looking_costs_width(compare):
     once, looking = (compare([1, -1], 200, until_clear=looks).metrics for looks in (False, True))
     assert once["win_rate"] == looking["win_rate"] == 0.5
