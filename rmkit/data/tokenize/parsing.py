@@ -282,7 +282,7 @@ class SampleParser:
     def plain(self, example: Example, prompt: list[int], sample: Sequence[int]) -> ParsedSample:
         """A sample that continues a text."""
         raw = self._continuation(prompt, sample)
-        written = self._continuation(prompt, self._written(sample))
+        written = raw if self._unwritten.isdisjoint(sample) else self._continuation(prompt, self._written(sample))
         return ParsedSample(self._words(raw), written, stray_token=self._stray(example, raw, sample))
 
     def templated(
@@ -291,7 +291,8 @@ class SampleParser:
         """A sample that follows a template's generation prompt."""
         raw = self._decode(sample)
         prompt_end = self._decode(prompt[-CONTEXT_TOKENS:])
-        written = opened_thought(prompt_end) + self._decode(self._written(sample))
+        written = raw if self._unwritten.isdisjoint(sample) else self._decode(self._written(sample))
+        written = opened_thought(prompt_end) + written
         reasoning, rest = _split_reasoning(turn_format, prompt_end, raw)
         if rest is None:
             stray = self._stray(example, reasoning, sample)
