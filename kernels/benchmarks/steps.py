@@ -3,9 +3,9 @@
 python steps.py DIR [--unsloth-path PACKAGES] [--jobs JOB...] [--contestants NAME...]
 
 Models and data are written to DIR, as is each contestant's log. rmkit's time is its median step after the first. A
-peer's is its fastest step at the best of at least three micro-batch sizes. Contestants that wait for their turn keep some
-memory, so a size that runs out might fit on an empty card. Liger has no kernels for encoders, and refuses a Qwen3.5
-classifier. workload.py has the data's lengths, and generation.py the floor of the jobs with long answers.
+peer's is its fastest step at the best of at least three micro-batch sizes. Contestants that wait for their turn keep
+some memory, so a size that runs out might fit on an empty card. Liger has no kernels for encoders, and refuses a
+Qwen3.5 classifier. workload.py has the data's lengths, and generation.py the floor of the jobs with long answers.
 """
 
 import argparse
