@@ -32,6 +32,7 @@ GIB = 2**30
 CARDS = {"RTX 4060": 7, "T4": 14.5, "L4": 22, "L40S": 44, "H100": 79}  # GiB that a process can allocate
 CONTEXT_GIB = 1  # what CUDA itself takes in each process
 STEPS = 3
+WEIGHT_STD = 0.002  # at the usual 0.02, 80 random layers blow rounding up until no engine agrees with stock
 ESTIMATE = r"(?:about|up to) ([\d.]+) GiB"
 NF4 = {"load_in_4bit": True}
 FULL = {"lora": False}
@@ -137,7 +138,7 @@ def random_weights(real: Any) -> Any:
             max(shape.numel() for shape in shapes.values()) + 2**16, dtype=torch.bfloat16, pin_memory=on_gpu
         )
         for part in buffer.split(2**26):
-            part.copy_(torch.randn(len(part), device="cuda" if on_gpu else "cpu") * 0.02)
+            part.copy_(torch.randn(len(part), device="cuda" if on_gpu else "cpu") * WEIGHT_STD)
         state = {}
         for number, (name, shape) in enumerate(shapes.items()):
             values = buffer[64 * number :][: shape.numel()].view(shape)
@@ -306,7 +307,7 @@ class Job:
 def run_all(folder: Path, arguments: argparse.Namespace) -> None:
     """Processes import ahead of their turn, and the largest that there is room for on the GPU starts."""
     script = [sys.executable, __file__, *["--tiny"] * arguments.tiny, *["--explain"] * arguments.explain, str(folder)]
-    script += ["--margin", str(arguments.margin)]
+    script.insert(2, f"--margin={arguments.margin}")
     cases = [(name, index, case) for name in arguments.sets for index, case in enumerate(SETS[name])]
     cases = [entry for entry in cases if re.search(arguments.only, entry[-1].label)]
     deadline = time.monotonic() + arguments.seconds

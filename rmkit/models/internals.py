@@ -108,6 +108,12 @@ def mark_as_edited(generation_config: GenerationConfig) -> None:
     generation_config._from_model_config = False
 
 
+def mark_untied(model: Network) -> None:
+    """Keep transformers from making the output layer and the embeddings one matrix."""
+    model.config.tie_word_embeddings = False
+    model.config.get_text_config().tie_word_embeddings = False
+
+
 def _untie_adapted_tables(model: Network) -> None:
     """peft would add the adapter of one tied table into the weight that both share, and so change the other."""
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -116,8 +122,7 @@ def _untie_adapted_tables(model: Network) -> None:
     embeddings, output = (getattr(table, "base_layer", table) for table in tables)
     if output.weight is embeddings.weight:
         output.weight = nn.Parameter(output.weight.detach().clone(), requires_grad=False)
-        model.config.tie_word_embeddings = False
-        model.config.get_text_config().tie_word_embeddings = False
+        mark_untied(model)
 
 
 def merge_adapter(model: Network) -> Network:

@@ -15,14 +15,14 @@ from rmkit.console import log
 from rmkit.errors import InputError
 from rmkit.hardware import DTYPES, Hardware
 from rmkit.models.base_model import load_base, needlessly_stored
-from rmkit.models.internals import Network, adapter_prefix, merge_adapter, pattern_value, unwrap
+from rmkit.models.internals import Network, adapter_prefix, mark_untied, merge_adapter, pattern_value, unwrap
 from rmkit.models.library_errors import loading, quietly
 from rmkit.models.lora import add_adapter, check_adapter_coverage, describe_adapter, with_adapter
 from rmkit.models.names import Towers, in_head, matches, without_wrappers
 from rmkit.models.pretrained import Pretrained
 from rmkit.models.quantised import dequantise, is_quantised
 from rmkit.models.shares import Shares
-from rmkit.models.token_rows import check_rows_train, count_rows, embedding_tables, resize_rows
+from rmkit.models.token_rows import check_rows_train, count_rows, embedding_tables, is_tied_only_by_config, resize_rows
 from rmkit.models.tuning import OnFinding, Tuning
 from rmkit.models.witness import check_base, is_base_in_doubt, needs_witness
 from rmkit.results import findings
@@ -198,6 +198,19 @@ def _rows_needed(rows: int, pretrained: Pretrained, tuning: Tuning | None) -> in
     return max(rows, pretrained.min_embedding_rows)
 
 
+def _grow_tables(model: Network, pretrained: Pretrained, tuning: Tuning | None) -> None:
+    """Add the rows that are needed, and keep an output layer that the config wrongly calls tied."""
+    rows = _rows_needed(count_rows(model), pretrained, tuning)
+    if rows != count_rows(model) and is_tied_only_by_config(model):
+        if tuning and tuning.lora:  # whoever loads the adapter would resize the base by its config
+            raise InputError(
+                f"{pretrained.path} has an output layer of its own, which adding rows for new tokens would replace "
+                "with the embeddings. Set tie_word_embeddings to false in its config.json."
+            )
+        mark_untied(model)
+    resize_rows(model, rows)
+
+
 def _with_stored_adapter(
     model: Network, pretrained: Pretrained, scorer: bool, tuning: Tuning | None, report: OnFinding
 ) -> Network:
@@ -234,7 +247,7 @@ def _make_trainable(
         with loading(pretrained.path):
             if pretrained.adapter:
                 model = _merged(model, shares)
-            resize_rows(model, _rows_needed(count_rows(model), pretrained, tuning))
+            _grow_tables(model, pretrained, tuning)
         if tuning.lora:
             model = add_adapter(model, pretrained, tuning, _peft_task(model, scorer))
 
@@ -292,7 +305,7 @@ def load_model(
     if tuning:
         return _make_trainable(model, pretrained, scorer, tuning, report, shares).eval()
     if not pretrained.adapter:
-        resize_rows(model, _rows_needed(count_rows(model), pretrained, None))
+        _grow_tables(model, pretrained, None)
     return model.requires_grad_(False).eval()
 
 

@@ -33,6 +33,13 @@ def count_rows(model: Network) -> int:
     return len(own_weight(model.get_input_embeddings()))
 
 
+def is_tied_only_by_config(model: Network) -> bool:
+    """As after an adapter with its own head was merged. transformers loads both matrices, but resizing ties them."""
+    output = model.get_output_embeddings()
+    says_tied = getattr(model.config, "tie_word_embeddings", False)
+    return says_tied and output is not None and own_weight(output) is not own_weight(model.get_input_embeddings())
+
+
 def resize_rows(model: Network, rows: int) -> None:
     """Cut or extend the matrices. A new row is the mean of the others, and so the same at every load."""
     old_rows = count_rows(model)

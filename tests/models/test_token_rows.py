@@ -36,6 +36,18 @@ def test_only_untrained_rows_train(row, scorer, tied, tables, tmp_path):
     assert not found
 
 
+def test_new_rows_never_replace_a_head_that_the_config_calls_tied(tmp_path):
+    forms.edit_json(with_tag(tmp_path, "outside") / "config.json", tie_word_embeddings=True)
+    wanted = forms.logits(AutoModelForCausalLM.from_pretrained(tmp_path))
+    model, _ = load(tmp_path, tuning=Tuning(lora=False, token_rows=[TAG]))
+    model.save_pretrained(tmp_path / "saved")
+    for grown in (model, AutoModelForCausalLM.from_pretrained(tmp_path / "saved")):
+        assert forms.logits(grown).shape[-1] == TAG + 1
+        torch.testing.assert_close(forms.logits(grown)[..., :TAG], wanted)
+    with pytest.raises(rmkit.InputError, match="Set tie_word_embeddings to false"):
+        load(tmp_path, tuning=Tuning(token_rows=[TAG]))
+
+
 def test_a_token_that_is_never_written_needs_no_output_row(tmp_path):
     def clear_output_row(tensors):
         tensors["lm_head.weight"][TAG] = 0

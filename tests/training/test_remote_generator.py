@@ -126,7 +126,7 @@ def test_sigterm_ends_the_wait_for_the_server(train, vllm, monkeypatch):
 def test_the_wrong_server_is_refused_before_training(train, vllm, tmp_path, fault, said):
     vllm.fault = fault
     if fault == "has other weights":
-        vllm.folder = tiny.save(tmp_path / "other", seed=5)
+        vllm.load(tiny.save(tmp_path / "other", seed=5))
     if fault == "has other tokens":
         vllm.tokenizer.add_tokens(["return"])
     if fault == "has a short context":
@@ -159,7 +159,7 @@ def test_all_weights_reach_the_server_which_gets_its_own_back(train, vllm, tmp_p
 
 @slow
 def test_a_server_that_reloads_badly_is_helped_or_named(train, vllm, tmp_path, capfd):
-    vllm.folder = tiny.save(tmp_path / "tied", tie_word_embeddings=True)
+    vllm.load(tiny.save(tmp_path / "tied", tie_word_embeddings=True))
     vllm.fault = "has a packed head"
     result = train(model=vllm.folder, lora=False, max_steps=2)
     assert all(step["val/sampler_gap"] < 1e-4 for step in result.steps())
@@ -211,7 +211,8 @@ def test_a_slow_replica_gets_less_work(world, vllm):
 @slow
 def test_an_old_server_that_skips_a_text_adapter_is_told_the_version(train, vllm, tmp_path):
     forms.qwen35(tmp_path / "multimodal")
-    vllm.folder, vllm.fault = str(tmp_path / "multimodal"), "ignores"
+    vllm.load(str(tmp_path / "multimodal"))
+    vllm.fault = "ignores"
     with pytest.raises(InputError, match=r"vLLM 0\.34"):
         train(model=vllm.folder)
 

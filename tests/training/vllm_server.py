@@ -1,5 +1,6 @@
 """A loopback server with vLLM's routes. It samples with stock transformers and peft, from the adapter it was sent."""
 
+import copy
 import json
 import threading
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ class Vllm:
     """Set `fault` to make it misbehave once it has loaded `healthy_loads` adapters."""
 
     def __init__(self, folder):
-        self.folder = folder
+        self.load(folder)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.adapters = {}
         self.whole = None  # the weights under the base's name, once they have been replaced
@@ -32,8 +33,13 @@ class Vllm:
     def has(self, fault):
         return self.fault == fault and len(self.history) > self.healthy_loads
 
+    def load(self, folder):
+        """Never in a request's thread: a load patches transformers' classes, and two at once may leave them so."""
+        self.folder = folder
+        self._base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+
     def base(self):
-        return transformers.AutoModelForCausalLM.from_pretrained(self.folder)
+        return copy.deepcopy(self._base)
 
     def requests(self, route):
         return [request for logged, request, _ in self.log if logged == route]
