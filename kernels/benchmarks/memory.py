@@ -31,6 +31,7 @@ from workload import DATA, write_data, write_model
 GIB = 2**30
 CARDS = {"RTX 4060": 7, "T4": 14.5, "L4": 22, "L40S": 44, "H100": 79}  # GiB that a process can allocate
 CONTEXT_GIB = 1  # what CUDA itself takes in each process
+MARGIN = 1.2  # a case may take this many times its estimate of a GPU that it shares with other cases
 STEPS = 3
 WEIGHT_STD = 0.002  # at the usual 0.02, 80 random layers blow rounding up until no engine agrees with stock
 ESTIMATE = r"(?:about|up to) ([\d.]+) GiB"
@@ -203,7 +204,7 @@ def holders(trace: list[dict[str, Any]]) -> str:
     return ", ".join(f"{place} {size / GIB:.2f}" for place, size in sizes.most_common(12))
 
 
-def measure(case: Case, folder: Path, tiny: bool, explains: bool, margin: float) -> None:
+def measure(case: Case, folder: Path, tiny: bool, explains: bool) -> None:
     """In a process of its own. It says how much of the GPU it asks for, and waits for a line before it takes any."""
     import torch
     from transformers import PreTrainedModel
@@ -215,7 +216,7 @@ def measure(case: Case, folder: Path, tiny: bool, explains: bool, margin: float)
     keywords = case.keywords(folder, tiny)
     limit = CARDS[case.card] * GIB
     estimate = estimated(case, keywords)
-    share = min(limit, margin * estimate.peak + GIB)
+    share = min(limit, MARGIN * estimate.peak + GIB)
     print(f"asks for {share / GIB} GiB", flush=True)
     sys.stdin.readline()
     started = time.monotonic()
@@ -307,7 +308,6 @@ class Job:
 def run_all(folder: Path, arguments: argparse.Namespace) -> None:
     """Processes import ahead of their turn, and the largest that there is room for on the GPU starts."""
     script = [sys.executable, __file__, *["--tiny"] * arguments.tiny, *["--explain"] * arguments.explain, str(folder)]
-    script.insert(2, f"--margin={arguments.margin}")
     cases = [(name, index, case) for name in arguments.sets for index, case in enumerate(SETS[name])]
     cases = [entry for entry in cases if re.search(arguments.only, entry[-1].label)]
     deadline = time.monotonic() + arguments.seconds
@@ -385,7 +385,6 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression that a case's label must match")
     parser.add_argument("--table", action="store_true")
     parser.add_argument("--gib", type=float, default=79, help="the GPU's memory")
-    parser.add_argument("--margin", type=float, default=1.2, help="a case may reserve this many times its estimate")
     parser.add_argument("--host-gib", type=float, default=60, help="main memory for all cases together")
     parser.add_argument("--processes", type=int, default=12, help="the most at once")
     parser.add_argument("--explain", action="store_true", help="say which lines hold memory at the last step's peak")
@@ -395,13 +394,7 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     if arguments.case is not None:
-        measure(
-            SETS[arguments.sets[0]][arguments.case],
-            arguments.folder,
-            arguments.tiny,
-            arguments.explain,
-            arguments.margin,
-        )
+        measure(SETS[arguments.sets[0]][arguments.case], arguments.folder, arguments.tiny, arguments.explain)
     elif arguments.table:
         print_table(arguments.folder)
     else:

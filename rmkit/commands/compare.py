@@ -48,7 +48,7 @@ from rmkit.results.findings.policy import INDEPENDENCE_ASSUMED
 from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import LINEAGE, Lineage
 from rmkit.results.result import Result
-from rmkit.rewards.environment import EarlyScoring, environment_readers
+from rmkit.rewards.early_scoring import EarlyScoring, environment_readers
 from rmkit.rewards.loading import RewardLoader
 from rmkit.runtime import Model, start_runtime
 

@@ -27,7 +27,7 @@ from rmkit.results.folder import RunFolder
 from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
 from rmkit.rewards.base import Reward, TrainingProgress
-from rmkit.rewards.environment import EarlyScoring, environment_readers
+from rmkit.rewards.early_scoring import EarlyScoring, environment_readers
 from rmkit.rewards.loading import RewardLoader, check_data
 from rmkit.rewards.notes import judge_metrics, note_findings, nothing_scored
 from rmkit.rewards.score import Scores

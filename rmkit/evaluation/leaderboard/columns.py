@@ -1,29 +1,28 @@
-"""What a row of battles says: which columns hold the models, the answers and the verdict, and who won."""
+"""What a row of battles says: which columns hold the models, the answers and the verdict."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import chain, cycle
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rmkit.data.example import BadRow, Message, Text
 from rmkit.data.layouts import cells
-from rmkit.data.layouts.labels import SIDES, label_key
 from rmkit.data.remarks import brief_list
 from rmkit.data.sources.records import column_key
-from rmkit.errors import InputError, brief
 from rmkit.evaluation.leaderboard.battles import STYLE, Floats, Integers, Texts, answer_hash, style_of
-
-STRONG_WEIGHT = 3.0  # as Arena-Hard counts `A>>B`
+from rmkit.evaluation.leaderboard.verdicts import (
+    FAILED,
+    NO_VERDICT,
+    BattleOutcome,
+    VerdictReader,
+)
 
 # The columns that may fill each role, likeliest first. A dot leads into a nested cell.
 ROLES: dict[str, tuple[str, ...]] = {
@@ -55,123 +54,10 @@ ROLES: dict[str, tuple[str, ...]] = {
 }
 FLAGS = ("winner_model_a", "winner_model_b", "winner_tie")
 
-SHARES = {"a": 1.0, "b": 0.0, "tie": 0.5}
-WORDS = SIDES | {"x": "a", "y": "b", "b<a": "a", "b<<a": "a", "a<b": "b", "a<<b": "b", "b=a": "tie", "bothbad": "tie"}
-WORDS["tie_(inconsistent)"] = "tie"  # MT-Bench's verdict that followed the order
-BOTH_BAD = ("tie_(bothbad)", "both_bad", "bothbad", "neither")
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
-FAILED = ("error", "failed", "invalid", "unknown", "n/a", "na")
-PLACES = {"0", "1", "2"}  # as verdicts, these may count the sides
-NAME = "name"  # in --labels, for a verdict that is the name of the model that won
 
 Row = Mapping[str, Any]
 Getter = Callable[[Row], Any]
-
-
-class _Outcome(NamedTuple):
-    share: float  # model a's
-    weight: float = 1.0
-    both_bad: bool = False
-
-
-NO_VERDICT = _Outcome(math.nan)
-
-
-@dataclass
-class _Usage:
-    """What one column of one file shows about verdicts such as A, which may be a side or a model's name."""
-
-    unclear: dict[str, tuple[str, str]] = field(default_factory=dict)  # with models for which the two readings differ
-    either: dict[str, str] = field(default_factory=dict)  # as written, by key
-    sides: set[str] = field(default_factory=set)  # these named no model of their row
-    has_names: bool = False  # some verdict can only be a name
-
-    @property
-    def means_sides(self) -> bool:
-        """A column that has model_a beside A and B may well have names too."""
-        words = self.sides | {key for key in self.either if WORDS.get(key) in ("a", "b")}
-        return bool(self.sides) and not self.has_names and len(words) <= 2 and PLACES.isdisjoint(self.either)
-
-    @property
-    def means_names(self) -> bool:
-        """Beside names, a tie or a failure is still a word."""
-        is_word = any(key in FAILED or WORDS.get(key) == "tie" for key in map(label_key, self.unclear))
-        return self.has_names and not self.sides and not is_word
-
-    def error(self, file: str, what: str) -> InputError:
-        text, (a, b) = next(iter(self.unclear.items()))
-        meanings = WORDS | ({min(a, b): "a", max(a, b): "b"} if text in PLACES else {})
-        written = sorted(self.either.items())
-        as_names = ",".join(f"{label}={NAME}" for _, label in written)
-        as_words = ",".join(f"{label}={meanings[key]}" for key, label in written if key in meanings)
-        return InputError(
-            f"In {file}, the {what} {text!r} may be a model's name, or a word for a side or an outcome. "
-            f"The two differ where model_a is {a!r} and model_b is {b!r}. "
-            f"If it is the winner's name, pass --labels {as_names}. "
-            f"If it is not, {f'pass --labels {as_words}' if as_words else 'rename the model'}."
-        )
-
-
-class VerdictReader:
-    """Reads who won from a word such as `model_a` or `A>>B`, from a model's name, or as --labels says.
-
-    A name goes before a word, except in `by_side`, which holds a file and a role for each such column.
-    """
-
-    def __init__(self, labels: Mapping[str, str], by_side: Collection[tuple[str, str]] = ()) -> None:
-        self.file = ""  # that is being read
-        self._given = {label_key(label): side for label, side in labels.items()}
-        self._by_side = by_side
-        self._word = lru_cache(4096)(self._read_word)
-        self._key = lru_cache(4096)(label_key)
-        self._usage: dict[tuple[str, str], _Usage] = defaultdict(_Usage)
-
-    def read(self, value: Any, a: str, b: str, role: str = "winner") -> _Outcome:
-        text = str(value).strip()
-        key = self._key(text)
-        if self._given.get(key, NAME) != NAME or (self.file, role) in self._by_side:
-            return self._word(text)
-        usage = self._usage[self.file, role]
-        is_word = key not in self._given and (key in WORDS or key in FAILED)
-        winners = [name for name in (a, b) if name == text] or [name for name in (a, b) if name.lower() == text.lower()]
-        if not (text and winners and (is_word or key in self._given or text in winners)):
-            outcome = self._word(text)
-            if outcome.share in (0, 1):
-                usage.sides.add(key)
-            return outcome
-        outcome = _Outcome(float(winners[0] == a))
-        is_place = key not in self._given and {a, b} <= PLACES
-        if not (is_word or is_place):
-            usage.has_names |= key not in PLACES
-            return outcome
-        usage.either[key] = text
-        if a != b and (a > b if is_place else self._word(text).share != outcome.share):
-            usage.unclear.setdefault(text, (a, b))
-        return outcome
-
-    def _read_word(self, text: str) -> _Outcome:
-        key = label_key(text)
-        side = self._given.get(key) or WORDS.get(key)
-        if side == NAME:
-            raise BadRow(f"the verdict {brief(text)} is a model's name by --labels, but neither model has that name")
-        if side in SHARES:
-            return _Outcome(SHARES[side], STRONG_WEIGHT if ">>" in key or "<<" in key else 1.0, key in BOTH_BAD)
-        if cells.is_empty(text) or key in FAILED:
-            return NO_VERDICT
-        if cells.as_number(text) is None:
-            raise BadRow(f"the verdict {brief(text)} names neither model; say what it means, as in --labels WORD=tie")
-        raise BadRow(
-            f"the verdict {text} could mean either model; say which, as in --labels 1=a,0=b,0.5=tie, "
-            "or with --columns preference=COLUMN if it is the chance that model_a wins"
-        )
-
-    def misread(self) -> list[tuple[str, str]]:
-        """The columns that turned out to hold sides, and have to be read again. One that may hold either is refused."""
-        unclear = {column: usage for column, usage in self._usage.items() if usage.unclear and not usage.means_names}
-        for (file, role), usage in unclear.items():
-            if not usage.means_sides:
-                raise usage.error(file, "human label" if role == "human" else "verdict")
-        return list(unclear)
 
 
 class BattleColumns:
@@ -209,7 +95,7 @@ class BattleColumns:
 
     def _recognise(
         self, named: Mapping[str, str]
-    ) -> tuple[str, tuple[str, str], Callable[[Row, str, str], list[_Outcome]]]:
+    ) -> tuple[str, tuple[str, str], Callable[[Row, str, str], list[BattleOutcome]]]:
         if self._has("model_a", "model_b"):
             sides = ("model_a", "model_b")
             if named.get("preference"):
@@ -303,7 +189,7 @@ class BattleColumns:
             return self._preference(row, a, b, "human")[0].share
         return self._verdicts.read(self.cell(row, "human"), a, b, "human").share
 
-    def all_outcomes(self, rows: list[Row], a: list[str], b: list[str]) -> list[list[_Outcome]]:
+    def all_outcomes(self, rows: list[Row], a: list[str], b: list[str]) -> list[list[BattleOutcome]]:
         """A verdict that names no model means the same in every row, and is read once."""
         verdicts = list(map(str, self.column(rows, "winner")))
         names = {name.lower() for name in {*a, *b}}
@@ -312,37 +198,37 @@ class BattleColumns:
         meanings = {verdict: [self._verdicts.read(verdict, "", "")] for verdict in dict.fromkeys(verdicts)}
         return list(map(meanings.__getitem__, verdicts))
 
-    def _winner(self, row: Row, a: str, b: str) -> list[_Outcome]:
+    def _winner(self, row: Row, a: str, b: str) -> list[BattleOutcome]:
         return [self._verdicts.read(self.cell(row, "winner"), a, b)]
 
-    def _flags(self, row: Row, a: str, b: str) -> list[_Outcome]:
+    def _flags(self, row: Row, a: str, b: str) -> list[BattleOutcome]:
         won, lost, tied = (_number(self.cell(row, flag), flag) for flag in FLAGS)
         if math.isnan(won + lost):
             return [NO_VERDICT]
         tied = max(0, 1 - won - lost) if math.isnan(tied) else tied
         if abs(won + lost + tied - 1) > 0.02:
             raise BadRow(f"{', '.join(FLAGS)} should add up to 1")
-        return [_Outcome((won + tied / 2) / (won + lost + tied))]
+        return [BattleOutcome((won + tied / 2) / (won + lost + tied))]
 
-    def _preference(self, row: Row, a: str, b: str, role: str = "preference") -> list[_Outcome]:
+    def _preference(self, row: Row, a: str, b: str, role: str = "preference") -> list[BattleOutcome]:
         share = _number(self.cell(row, role), role)
         if share > 1:
             raise BadRow(
                 f"{role} is {share:g}, and should be the chance from 0 to 1 that {a} wins; for AlpacaEval's scale "
                 "from 1 to 2, name the models with --columns generator_1=BASELINE_COLUMN,generator_2=MODEL_COLUMN"
             )
-        return [_Outcome(share)]
+        return [BattleOutcome(share)]
 
-    def _annotation(self, row: Row, a: str, b: str, role: str = "preference") -> list[_Outcome]:
+    def _annotation(self, row: Row, a: str, b: str, role: str = "preference") -> list[BattleOutcome]:
         """1 is a win for generator_1, and 2 for generator_2. Old files have 0 for a tie, and -1 for a failure."""
         if cells.as_number(self.cell(row, role)) == -1:
             return [NO_VERDICT]
         preference = _number(self.cell(row, role), role)
         if 0 < preference < 1 or preference > 2:
             raise BadRow(f"{role} is {preference:g}, and beside generator_1 and generator_2 it runs from 1 to 2")
-        return [_Outcome(0.5 if preference == 0 else preference - 1)]
+        return [BattleOutcome(0.5 if preference == 0 else preference - 1)]
 
-    def _games(self, row: Row, a: str, b: str) -> list[_Outcome]:
+    def _games(self, row: Row, a: str, b: str) -> list[BattleOutcome]:
         """The baseline is answer A in the first game, and answer B in the second."""
         games = cells.structure(self.cell(row, "games"))
         if not isinstance(games, list) or len(games) > 2 or not all(isinstance(game, dict | None) for game in games):

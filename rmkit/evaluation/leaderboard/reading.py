@@ -22,12 +22,8 @@ from rmkit.data.sources.records import Hints, Part, Record, column_key
 from rmkit.errors import InputError, brief, nearest
 from rmkit.evaluation.leaderboard import arena_hard
 from rmkit.evaluation.leaderboard.battles import Battles, Integers, Texts
-from rmkit.evaluation.leaderboard.columns import (
-    ROLES,
-    BattleColumns,
-    Row,
-    VerdictReader,
-)
+from rmkit.evaluation.leaderboard.columns import ROLES, BattleColumns, Row
+from rmkit.evaluation.leaderboard.verdicts import VerdictReader
 from rmkit.options.tables import Table
 from rmkit.results.files import FORMULA_START
 

@@ -30,7 +30,7 @@ from rmkit.results.decision import DO_NOT_SHIP
 from rmkit.results.findings import Finding
 from rmkit.results.lineage import Lineage
 from rmkit.results.result import Result
-from rmkit.rewards.environment import EarlyScoring, environment_readers
+from rmkit.rewards.early_scoring import EarlyScoring, environment_readers
 from rmkit.training.history import History
 from rmkit.training.plan import Plan
 from rmkit.training.rollouts import RolloutCollector

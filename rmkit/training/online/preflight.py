@@ -27,7 +27,7 @@ from rmkit.results.findings.sft import BUDGET_TOO_SHORT, EOS_NOT_LEARNED
 from rmkit.results.findings.training import CONSTANT_REWARD, REWARD_DISAGREES
 from rmkit.results.result import Result
 from rmkit.rewards.base import TrainingProgress
-from rmkit.rewards.environment import EarlyScoring, environment_readers
+from rmkit.rewards.early_scoring import EarlyScoring, environment_readers
 from rmkit.rewards.score import Scores
 from rmkit.rewards.variation import member_findings
 from rmkit.training.rollouts import RolloutCollector
